@@ -1,0 +1,1 @@
+"""Run an LLM job on a GPU pod rented for that job alone."""

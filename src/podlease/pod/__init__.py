@@ -1,0 +1,1 @@
+"""What runs on the pod. It imports only the standard library, its pinned packages and `messages`."""
