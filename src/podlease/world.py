@@ -59,3 +59,19 @@ async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
             cancel.__cause__ = task.exception()
         raise cancel
     return task.result()
+
+
+async def first_of(*works: Coroutine[Any, Any, T]) -> T:
+    """Run all, and give the result or error of the one that ends first. None outlives the call."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await uninterrupted(_ended(tasks))
+
+
+async def _ended(tasks: list[asyncio.Task[T]]) -> None:
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,351 @@
+"""A pod's first process. It arms the deadline and the lease, takes the agent's code, and ends the pod.
+
+This one file travels in the create request, so it uses the standard library alone. It never exits on a
+rented pod: the container would only restart, and billing would go on.
+"""
+
+import contextlib
+import hashlib
+import hmac
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+LINGER_SECONDS = 30.0
+MAX_AGENT_STARTS = 6
+MAX_BUNDLE_BYTES = 32 * 2**20
+
+
+@dataclass
+class Standing:
+    """All that decides when the pod ends. Times are on the pod's clock."""
+
+    deadline: float
+    lease_seconds: float
+    alive_at: float  # the last heartbeat or headway
+    hold_seconds: float = 0.0
+    limit: str = "timeout"
+    run_ends: float | None = None
+    grace_seconds: float = 0.0
+    done_at: float | None = None
+    saved_at: float | None = None  # when the manifest reached a bucket
+    epoch: int = 0
+
+
+def ends_at(standing: Standing) -> tuple[float, str]:
+    """The lease rule: when the pod ends itself if nothing more happens, and why."""
+    ends = [(standing.deadline, "deadline")]
+    if standing.run_ends is not None:
+        ends.append((max(standing.run_ends, standing.alive_at) + standing.grace_seconds, "deadline"))
+    if standing.saved_at is not None:
+        ends.append((standing.saved_at + LINGER_SECONDS, "done"))
+    elif standing.done_at is not None:
+        ends.append((max(standing.done_at, standing.alive_at) + standing.hold_seconds, "hold"))
+    else:
+        ends.append((standing.alive_at + standing.lease_seconds, "lease"))
+    return min(ends)
+
+
+def stop_margin(seconds: float, unsafe_bytes: int) -> float:
+    """How long before a deadline, `seconds` after the work began, to stop and copy what is not yet safe."""
+    return min(min(20, seconds / 3) + unsafe_bytes / 10e6, seconds / 2)
+
+
+def save(standing: Standing, folder: Path) -> None:
+    # Written in place at a fixed size, which still works on a full disk.
+    descriptor = os.open(folder / "standing.json", os.O_WRONLY | os.O_CREAT, 0o600)
+    try:
+        os.pwrite(descriptor, json.dumps(asdict(standing)).encode().ljust(512), 0)
+    finally:
+        os.close(descriptor)
+
+
+def load(folder: Path) -> Standing | None:
+    try:
+        return Standing(**json.loads((folder / "standing.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def authorized(header: str | None) -> bool:
+    token = (header or "").removeprefix("Bearer ").encode(errors="replace")
+    return hmac.compare_digest(hashlib.sha256(token).hexdigest(), os.environ["PODLEASE_POD_TOKEN_SHA256"])
+
+
+def call_api(method: str, path: str = "", body: bytes | None = None) -> int:
+    """Ask the provider about this pod, with the pod's own key. Gives the status, or raises OSError."""
+    import http.client
+    import ssl
+    import urllib.error
+    import urllib.request
+
+    base = os.environ.get("RUNPOD_API_URL", "https://api.runpod.io/v2").rstrip("/")
+    context = ssl.create_default_context() if base.startswith("https:") else None
+    # Bare images lack CA certificates, but pip carries its own.
+    for folder in (*sys.path, os.environ.get("PODLEASE_POD_DIR", "/podlease") + "/packages"):
+        for bundle in ("certifi", "pip/_vendor/certifi"):
+            with contextlib.suppress(OSError):
+                if context is not None:
+                    context.load_verify_locations(f"{folder}/{bundle}/cacert.pem")
+    headers = {
+        "Authorization": f"Bearer {os.environ.get('RUNPOD_API_KEY', '')}",
+        "User-Agent": "podlease-pod",
+        "Content-Type": "application/json",
+    }
+    url = f"{base}/pods/{os.environ.get('RUNPOD_POD_ID', '')}{path}"
+    try:
+        request = urllib.request.Request(url, body, headers, method=method)
+        with urllib.request.urlopen(request, timeout=10, context=context) as answer:
+            return int(answer.status)
+    except urllib.error.HTTPError as error:
+        return error.code
+    except http.client.HTTPException as error:
+        raise OSError(repr(error)) from error
+
+
+def descendants(root: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    if Path("/proc/self/stat").exists():
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError, IndexError, ValueError):
+                state, parent = (entry / "stat").read_bytes().rpartition(b")")[2].split()[:2]
+                if state != b"Z":
+                    children.setdefault(int(parent), []).append(int(entry.name))
+    else:
+        with subprocess.Popen(["ps", "-Ao", "pid=,ppid=,stat="], stdout=subprocess.PIPE) as listing:
+            for pid, parent, state in (line.split() for line in listing.communicate()[0].splitlines()):
+                if int(pid) != listing.pid and not state.startswith(b"Z"):
+                    children.setdefault(int(parent), []).append(int(pid))
+    found = list(children.get(root, []))
+    for each in found:
+        found.extend(children.get(each, []))
+    return found
+
+
+def kill_descendants() -> None:
+    for _ in range(50):
+        pids = descendants(os.getpid())
+        for pid in pids:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        if not pids:
+            return
+        time.sleep(0.02)
+
+
+class Boot:
+    def __init__(self) -> None:
+        self.folder = Path(os.environ.setdefault("PODLEASE_POD_DIR", "/podlease")).absolute()
+        # The pod's clock is monotonic while boot lives, and follows the wall clock across restarts.
+        self.offset = time.time() - time.monotonic()
+        self.standing = load(self.folder) or Standing(
+            float(os.environ["PODLEASE_DEADLINE"]), float(os.environ["PODLEASE_POD_LEASE_SECONDS"]), self.now()
+        )
+        self.stage, self.disk_id = "boot", ""
+        self.error: str | None = None
+        self.spawning = threading.Lock()
+
+    def now(self) -> float:
+        return time.monotonic() + self.offset
+
+    def renew(self) -> None:
+        self.standing.alive_at = self.now()
+        with contextlib.suppress(OSError):
+            save(self.standing, self.folder)
+
+    def guard(self) -> NoReturn:
+        while True:
+            self.standing = load(self.folder) or self.standing
+            at, why = ends_at(self.standing)
+            if self.now() >= at:
+                self.end(why)
+            time.sleep(max(0.01, min(0.5, at - self.now())))
+
+    def end(self, why: str) -> NoReturn:
+        with contextlib.suppress(OSError):
+            print(f"podlease: ending this pod ({why})", flush=True)
+        if os.environ.get("PODLEASE_POD_LOCAL"):
+            self.spawning.acquire()
+            kill_descendants()
+            shutil.rmtree(self.folder, ignore_errors=True)
+            os._exit(0)
+        failures = 0
+        while True:  # success is the end of this process
+            status = 0
+            with contextlib.suppress(Exception):
+                status = call_api("DELETE")
+            failures += status // 100 != 2
+            if status in (401, 403, 405) or failures > 3:
+                with contextlib.suppress(Exception):  # stopping at least ends the GPU's billing
+                    call_api("POST", "/action", b'{"action": "stop"}')
+            time.sleep(min(2**failures, 15) if failures else 15)
+
+    def answer(self, connection: socket.socket) -> None:
+        with contextlib.suppress(Exception), connection, connection.makefile("rb") as stream:
+            connection.settimeout(20)
+            method, path, _ = stream.readline(4096).decode().split()
+            headers = {}
+            while (line := stream.readline(16384).decode("latin-1").strip()) and len(headers) < 200:
+                name, _, value = line.partition(":")
+                headers[name.lower()] = value.strip()
+            status, body = self.route(f"{method} {path}", headers, stream)
+            content = json.dumps(body).encode()
+            connection.sendall(
+                f"HTTP/1.1 {status} Boot\r\nX-Podlease-Pod: {os.environ['PODLEASE_LEASE_ID']}\r\n"
+                f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\n"
+                "Connection: close\r\n\r\n".encode()
+                + content
+            )
+
+    def route(self, request: str, headers: dict[str, str], stream: Any) -> tuple[int, object]:
+        body = b""
+        if "chunked" in headers.get("transfer-encoding", ""):
+            while size := int(stream.readline(64).split(b";")[0], 16):
+                if len(body) + size > MAX_BUNDLE_BYTES:
+                    return 413, "too large"
+                body += stream.read(size + 2)[:-2]
+            stream.readline(64)
+        else:
+            body = stream.read(max(0, min(int(headers.get("content-length", 0)), MAX_BUNDLE_BYTES)))
+        if not authorized(headers.get("authorization")):
+            return 401, "this pod's token is required"
+        if "x-podlease-epoch" in headers:
+            self.renew()
+        if request == "GET /health":
+            return 200, {"stage": self.stage, "disk_id": self.disk_id, "error": self.error}
+        if request != "PUT /agent":
+            return 410, "no agent is running"
+        if hashlib.sha256(body).hexdigest() != headers.get("x-podlease-sha256"):
+            return 400, "the bundle was damaged on the way"
+        with self.spawning:
+            if self.stage == "boot":
+                (self.folder / "agent.part").write_bytes(body)
+                (self.folder / "agent.part").replace(self.folder / "agent.zip")
+                self.stage = "installing"
+        return 200, None
+
+    def serve(self, listener: socket.socket, until: Any) -> None:
+        while not until():
+            if select.select([listener], [], [], 0.005 if self.error is None else 1)[0]:
+                with contextlib.suppress(OSError):
+                    threading.Thread(target=self.answer, args=(listener.accept()[0],), daemon=True).start()
+
+    def install(self) -> None:
+        """Unpack the agent. Its packages go in a folder of their own, so the image's stay as they are."""
+        import importlib.metadata
+
+        try:
+            shutil.unpack_archive(self.folder / "agent.zip", self.folder / "code")
+            pins = (self.folder / "code" / "requirements.txt").read_text().split()
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                if all(importlib.metadata.version(pin.split("==")[0]) == pin.split("==")[1] for pin in pins):
+                    return
+            if not (self.folder / "packages").exists():
+                self.pip(pins)
+        except Exception as error:
+            self.error = f"installing the agent failed: {error}"
+
+    def pip(self, pins: list[str]) -> None:
+        target, scratch = self.folder / "packages.part", self.folder / "tmp"
+        shutil.rmtree(target, ignore_errors=True)
+        scratch.mkdir(exist_ok=True)
+        installers = [[sys.executable, "-m", "pip", "install", "--no-cache-dir", "--no-compile"]]
+        if uv := shutil.which("uv"):
+            installers.insert(0, [uv, "pip", "install", "--no-cache", "--python", sys.executable])
+        with contextlib.suppress(ImportError):  # where there is no pip, Python may still carry its wheel
+            import ensurepip
+
+            for wheel in Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"):
+                installers.append([sys.executable, f"{wheel}/pip", "install", "--no-cache-dir"])
+        said = []
+        for installer in installers:
+            with subprocess.Popen(
+                [*installer, "--target", str(target), *pins],
+                env={**os.environ, "TMPDIR": str(scratch)},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            ) as process:
+                for line in process.stdout or ():
+                    said.append(line.decode(errors="replace"))
+                    self.renew()
+            if process.returncode == 0:
+                target.replace(self.folder / "packages")
+                return
+        raise OSError("".join(said[-12:]))
+
+    def supervise(self, listener: socket.socket) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        save(self.standing, self.folder)
+        if not (self.folder / "disk").exists():
+            (self.folder / "disk").write_text(os.urandom(8).hex())
+        self.disk_id = (self.folder / "disk").read_text()
+        if sys.version_info < (3, 11):  # noqa: UP036
+            raise OSError(f"the image has Python {sys.version.split()[0]}, and podlease needs 3.11 or later")
+        self.serve(listener, (self.folder / "agent.zip").exists)
+        self.stage = "installing"
+        installing = threading.Thread(target=self.install, daemon=True)
+        installing.start()
+        self.serve(listener, lambda: not installing.is_alive())
+        if self.error is not None:
+            return
+        own_path = os.environ.get("PYTHONPATH", "")
+        env = {
+            **os.environ,
+            "PYTHONPATH": f"{self.folder / 'code'}:{self.folder / 'packages'}:{own_path}".rstrip(":"),
+            "PODLEASE_POD_DIR": str(self.folder),
+            "PODLEASE_POD_IMAGE_PATH": own_path,
+            "PODLEASE_POD_CLOCK": repr(self.offset),
+            "PODLEASE_POD_SOCKET": str(listener.fileno()),
+        }
+        for _ in range(MAX_AGENT_STARTS):
+            with self.spawning:
+                agent = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "podlease.pod.agent"], env=env, pass_fds=[listener.fileno()]
+                )
+            while (ended := os.wait())[0] != agent.pid:  # orphans are ours to reap
+                pass
+            agent.returncode = os.waitstatus_to_exitcode(ended[1])
+            kill_descendants()
+        raise OSError(f"the agent exited {MAX_AGENT_STARTS} times, last with code {agent.returncode}")
+
+
+def main() -> NoReturn:
+    boot = Boot()
+    threading.Thread(target=boot.guard, daemon=True).start()
+    with contextlib.suppress(Exception):
+        import ctypes
+
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER: a daemon can't leave the tree
+    local = os.environ.get("PODLEASE_POD_LOCAL")
+    signal.signal(signal.SIGTERM, lambda *_: boot.end("stopped") if local else os._exit(0))
+    while True:
+        try:
+            if "PODLEASE_POD_SOCKET" in os.environ:
+                listener = socket.socket(fileno=int(os.environ.pop("PODLEASE_POD_SOCKET")))
+            else:
+                host, port = os.environ.get("PODLEASE_POD_HOST"), os.environ.get("PODLEASE_POD_PORT")
+                listener = socket.create_server((host or "0.0.0.0", int(port or 5000)))
+            listener.setblocking(False)
+            try:
+                boot.supervise(listener)
+            except Exception as error:
+                boot.error = str(error)
+            boot.stage = "boot"
+            boot.serve(listener, lambda: False)
+        except Exception as error:
+            print(f"podlease: {error!r}", flush=True)
+            time.sleep(1)
+
+
+if __name__ == "__main__":
+    main()

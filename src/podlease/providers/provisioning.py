@@ -1,0 +1,312 @@
+"""From a demand to a pod whose agent answers: written once, for every provider."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from podlease.errors import (
+    HostError,
+    JobError,
+    NetworkError,
+    PodleaseError,
+    PodRestartedError,
+    ReleaseUnconfirmedError,
+    SupersededError,
+)
+from podlease.market.agreement import agree
+from podlease.market.demand import bare_demand
+from podlease.market.offer import Offer
+from podlease.market.ranking import rank
+from podlease.messages import Terms
+from podlease.providers import payload
+from podlease.providers.agent import Agent
+from podlease.providers.instance import (
+    CreateRefusedError,
+    CreateUnclearError,
+    GPUInstance,
+    GPUProviderConfig,
+    PodRequest,
+)
+from podlease.providers.ledger import Lease, Ledger
+from podlease.providers.listing import LISTING_SECONDS
+from podlease.providers.release import absence_proves, bind, pods_of
+from podlease.world import first_of, monotonic, uninterrupted
+
+if TYPE_CHECKING:
+    from podlease.providers.base import GPUProvider
+
+SEARCH_SECONDS = 20.0
+STOCK_POLL_SECONDS = 30.0
+# Kept back from a budget for the time that a deletion takes.
+RELEASE_SECONDS = 10.0
+_MAX_UNCLEAR = 3
+_MAX_LONG_SHOTS = 3
+_API_PAUSES = (1, 2, 4, 8, 15, 30)
+
+
+class Provisioning:
+    def __init__(self, provider: "GPUProvider", config: GPUProviderConfig, ledger: Ledger) -> None:
+        self._provider = provider
+        self._config = config
+        self._ledger = ledger
+        self._now = provider.world.now
+        self._demand = config.demand or bare_demand(
+            config.gpu_type,
+            max_price=config.max_cost_per_hour_usd,
+            cloud=config.cloud_type,
+            image=config.docker_image,
+            count=config.gpu_count,
+            rented=provider.rents,
+        )
+        self._open: list[Lease] = []
+        self._unclear = 0
+        self._refusal = "no offer meets the demand"
+        # An offer that billed more than it asked, or landed in another country, would do so again.
+        self._misled: set[tuple[str | None, str | None]] = set()
+
+    async def run(self, lease: Lease | None = None) -> GPUInstance:
+        """Rent a pod, or carry on with a `lease` that an earlier driver opened."""
+        try:
+            if lease is not None:
+                self._open.append(lease)
+                found = lease.pod_id is not None or await self._search(lease)
+                lease = lease if found and await self._acceptable(lease) else None
+            lease = lease or await self._rent()
+            await self.wait_until_ready(lease)
+            return self._provider.ready_instance(lease)
+        except (SupersededError, NetworkError):  # the next driver, or the next try, finds the leases
+            raise
+        except BaseException as error:
+            cancelled = isinstance(error, asyncio.CancelledError)
+            reason = "cancelled" if cancelled else getattr(error, "reason", "error")
+            try:
+                await uninterrupted(self._provider.release(self._open, self._ledger, reason))
+            except PodleaseError as failure:  # must not hide the error that caused it
+                error.add_note(str(failure))
+            raise
+
+    async def _rent(self) -> Lease:
+        give_up = monotonic() + self._config.wait_for_stock_seconds
+        pauses = iter(_API_PAUSES)
+        while True:
+            try:
+                for offer in await self._ranked():
+                    if (lease := await self._try(offer)) is not None:
+                        return lease
+            except NetworkError as error:
+                if any(each.pod_id for each in self._open):  # the ledger failed, not the provider
+                    raise
+                if (pause := next(pauses, None)) is None and monotonic() >= give_up:
+                    raise JobError("provider_unreachable", f"No pod could be rented: {error}") from error
+                await asyncio.sleep(pause or STOCK_POLL_SECONDS)
+                continue
+            if monotonic() >= give_up:
+                raise JobError(
+                    "no_capacity",
+                    f"No pod could be rented. The last answer: {self._refusal}. Set `wait_for_stock`, raise "
+                    "`max_price` or allow more GPU types; `podlease plan` lists the offers.",
+                )
+            self._ledger.note(f"No stock ({self._refusal}). Waiting {give_up - monotonic():.0f} s more.")
+            await asyncio.sleep(min(STOCK_POLL_SECONDS, give_up - monotonic()))
+
+    async def _ranked(self) -> list[Offer]:
+        config = self._config
+        offers = await self._provider.offers(count=self._demand.count, countries=config.countries)
+        ranking = rank(offers, self._demand, avoid=config.avoid_gpu_types, exclude=config.exclude_gpu_types)
+        accepted = [offer for offer in ranking.accepted if (offer.gpu_type, offer.cloud) not in self._misled]
+        # Stock is a hint, so the best of the offers said to be sold out are still worth a request.
+        long_shots = [offer for offer in accepted if offer.stock == "NONE"][:_MAX_LONG_SHOTS]
+        return [offer for offer in accepted if offer.stock != "NONE"] + long_shots
+
+    async def _try(self, offer: Offer) -> Lease | None:
+        while True:
+            await self._provider.room_to_create()
+            lease = self._new_lease(offer)
+            request = self._request(offer, lease)
+            self._ledger.open(lease)
+            self._open.append(lease)
+            try:
+                await _with_grace(self._create(offer, request, lease))
+                break
+            except CreateRefusedError as refusal:
+                self._refusal = f"{offer.gpu_type} ({offer.cloud}): {refusal}"
+                self._ledger.note(f"Not available: {self._refusal}")
+                return None
+            except CreateUnclearError as error:
+                self._ledger.note(f"The request for a pod got no clear answer ({error}). Looking for it.")
+                if await self._search(lease):
+                    break
+                self._unclear += 1
+                if self._unclear >= _MAX_UNCLEAR:
+                    raise JobError("provider_unreachable", f"No pod could be rented: {error}") from error
+        return lease if await self._acceptable(lease) else None
+
+    async def _create(self, offer: Offer, request: PodRequest, lease: Lease) -> None:
+        try:
+            bind(lease, await self._provider.create(offer, request))
+        except (CreateUnclearError, asyncio.CancelledError):
+            lease.unclear_at = self._now()
+            raise
+        except PodleaseError:
+            self._open.remove(lease)
+            self._ledger.discard(lease)
+            raise
+        self._ledger.update(lease)
+
+    async def _search(self, lease: Lease) -> bool:
+        """Look for the pod of a create that was not answered. One that comes later gets no work."""
+        self._ledger.update(lease)
+        until = monotonic() + (SEARCH_SECONDS if self._provider.lags else 0)
+        while True:
+            last = monotonic() >= until
+            with contextlib.suppress(NetworkError):
+                pods_of(await self._provider.listing.fresh(), lease, self._ledger)
+            if lease.pod_id is not None:
+                return True
+            if last:
+                self._ledger.releasing(lease, "unanswered")
+                return False
+            await asyncio.sleep(max(0, min(2, until - monotonic())))
+
+    async def _acceptable(self, lease: Lease) -> bool:
+        """Hold the pod to what was asked, now that its real price and place are known."""
+        ceiling, countries = self._config.max_cost_per_hour_usd, self._config.countries
+        if lease.price_per_hour > ceiling + 1e-6:
+            reason, what = "over_price", f"bills ${lease.price_per_hour:.2f} an hour, over ${ceiling:.2f}"
+        elif countries and lease.data_center and not await self._in_countries(lease):
+            reason, what = "wrong_country", f"was placed in {lease.data_center}, outside `countries`"
+        else:
+            self._set_deadline(lease)
+            self._ledger.update(lease)
+            return True
+        self._refusal = f"{lease.gpu_type} ({lease.cloud}) {what}"
+        self._misled.add((lease.gpu_type, lease.cloud))
+        self._ledger.note(f"Releasing pod {lease.pod_id}: {self._refusal}.")
+        self._open.remove(lease)
+        try:
+            await uninterrupted(self._provider.release([lease], self._ledger, reason))
+        except ReleaseUnconfirmedError as error:
+            raise JobError("bad_host", f"{self._refusal}. {error}") from error
+        return False
+
+    async def _in_countries(self, lease: Lease) -> bool:
+        try:
+            return await self._provider.in_countries(lease.data_center, self._config.countries)
+        except NetworkError:  # a place that can't be checked is not one to upload to
+            return False
+
+    def _new_lease(self, offer: Offer) -> Lease:
+        token, now = self._provider.world.token, self._now()
+        lease = Lease(
+            id=token(),
+            token=token(32),
+            gpu_type=offer.gpu_type,
+            cloud=offer.cloud,
+            price_per_hour=offer.price_per_hour,
+            agreement=agree(offer, self._demand),
+            asked_at=now,
+            deadline=now + self._config.timeout_seconds,
+            deadline_limit="timeout",
+        )
+        self._set_deadline(lease)
+        if lease.deadline_limit == "budget" and lease.deadline < now + 1:
+            raise JobError("budget", "What is left of the budget can't pay for another pod.")
+        return lease
+
+    def _set_deadline(self, lease: Lease) -> None:
+        """Bring the deadline forward to when the budget runs out. It never moves back."""
+        left = self._ledger.budget_left()
+        if left is not None and lease.price_per_hour > 0:
+            seconds = left / lease.price_per_hour * 3600
+            ends = lease.asked_at + seconds - min(RELEASE_SECONDS, seconds / 8)
+            if ends < lease.deadline:
+                limit: Literal["budget"] = "budget"
+                lease.deadline, lease.deadline_limit = ends, limit
+
+    def _request(self, offer: Offer, lease: Lease) -> PodRequest:
+        config = self._config
+        places = tuple(each for each in offer.data_centers if each not in config.avoid_data_centers)
+        steer = bool(config.countries) or places != offer.data_centers
+        return PodRequest(
+            name=f"{self._provider.pod_prefix}-j{config.job_id if config.job_id is not None else 0}",
+            lease_id=lease.id,
+            image=config.docker_image,
+            entrypoint=payload.ENTRYPOINT,
+            cmd=payload.CMD,
+            env={**(config.env_vars or {}), **payload.boot_env(lease, config.lease_seconds)},
+            disk_gb=config.disk_gb,
+            registry=config.registry,
+            min_cuda=self._demand.min_cuda,
+            data_centers=(places or offer.data_centers) if steer else (),
+        )
+
+    async def wait_until_ready(self, lease: Lease) -> None:
+        await first_of(self._until_agent_answers(lease), self._until_pod_fails(lease))
+        lease.ready_at = lease.ready_at or self._now()
+        self._ledger.update(lease)
+
+    async def _until_agent_answers(self, lease: Lease) -> None:
+        agent, config = Agent(self._provider.http, lease, self._ledger.epoch), self._config
+        window, pause, booted, problem = config.boot_seconds, 0.02, False, "its agent never answered"
+        while True:
+            began = monotonic()
+            try:
+                health = await agent.health()
+                if health.error is not None:
+                    raise HostError("bad_host", f"Pod {lease.pod_id} could not start: {health.error}")
+                if health.stage == "agent":
+                    left = lease.deadline - self._now()
+                    await agent.set_terms(Terms(left, lease.deadline_limit, config.lease_seconds, 0))
+                    return
+                problem = "it did not finish installing its agent"
+                if health.stage == "boot":
+                    await agent.install(payload.agent_bundle())
+                    if not booted:
+                        window, pause, booted = config.boot_seconds, 0.005, True
+            except (NetworkError, PodRestartedError):
+                pass
+            if self._now() >= lease.deadline:
+                raise JobError(lease.deadline_limit, f"The {lease.deadline_limit} ran out as the pod started.")
+            if window <= 0:
+                await self._give_up(lease, f"{problem} in {config.boot_seconds:.0f} s")
+            await asyncio.sleep(pause)
+            # Time that this process spent suspended proves nothing about the pod.
+            window -= min(monotonic() - began, 30)
+            pause = min(pause * 1.2, 0.25 if config.boot_seconds - window < 30 else 1)
+
+    async def _until_pod_fails(self, lease: Lease) -> NoReturn:
+        while True:
+            await asyncio.sleep(LISTING_SECONDS if self._provider.rents else 0.5)
+            with contextlib.suppress(NetworkError):
+                now = self._now()
+                pods = pods_of(await self._provider.listing.fresh(), lease, self._ledger)
+                if not pods and absence_proves(self._provider, lease, now):
+                    raise HostError("pod_lost", f"Pod {lease.pod_id} disappeared as it started.")
+                if pods and pods[0].status in ("error", "stopped"):
+                    await self._give_up(lease, f"its state is `{pods[0].status}`")
+
+    async def _give_up(self, lease: Lease, problem: str) -> NoReturn:
+        lines: list[str] = []
+        with contextlib.suppress(NetworkError):
+            lines = await self._provider.system_log(lease.pod_id or "")
+        log = "".join(f"\n  {line[:500]}" for line in lines[-8:])
+        raise HostError(
+            "bad_host", f"Pod {lease.pod_id} did not start: {problem}." + (log and f" Its system log:{log}")
+        )
+
+
+async def _with_grace(create: Coroutine[Any, Any, None]) -> None:
+    """On a cancel, give a create in flight a moment to answer: that saves minutes of searching for its pod."""
+    task = asyncio.ensure_future(create)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await uninterrupted(_settle(task))
+        raise
+
+
+async def _settle(task: asyncio.Future[None]) -> None:
+    await asyncio.wait([task], timeout=5)
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
