@@ -75,7 +75,7 @@ def _waiting_tasks() -> str:
 
 
 def run_virtual(main: Callable[[], Coroutine[Any, Any, T]], *, limit: float = DEFAULT_LIMIT) -> T:
-    """Run `main()` in virtual time, for at most `limit` virtual seconds. Sockets and subprocesses never answer."""
+    """Run `main()` for at most `limit` virtual seconds. Sockets and subprocesses never answer."""
     with asyncio.Runner(loop_factory=lambda: _VirtualLoop(limit)) as runner:
         return runner.run(main())
 

@@ -1,0 +1,119 @@
+"""`python -m podlease.testing`: serve the emulator until interrupted, then print the bill."""
+
+import argparse
+import math
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+from podlease.errors import InputError
+from podlease.testing.catalog import GPU_TYPES, POOLS
+from podlease.testing.emulator import Emulator
+from podlease.testing.faults import Faults, Host
+from podlease.testing.server import serve
+
+
+def _amount(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)) and value >= 0:
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+
+
+def _stock(text: str) -> str:
+    names = [*POOLS, *(gpu.id for gpu in GPU_TYPES)]
+    for name in names:
+        if f" {name}".lower().endswith(f" {text.strip()}".lower()):
+            return name
+    raise argparse.ArgumentTypeError(f"{text!r} is no pool or GPU type. Choose from: {', '.join(names)}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m podlease.testing",
+        description="Serve a RunPod emulator on loopback, to rehearse a job at no cost. Its pods run here.",
+    )
+    add = parser.add_argument
+    add("--port", type=int, default=0, help="default: any free one")
+    add("--python", default=sys.executable, help="what python3 means on a pod (default: this one)")
+    add("--path", action="append", default=[], metavar="FOLDER", help="goes in front of a pod's PATH")
+    add = parser.add_argument_group("faults").add_argument
+    add("--no-stock", action="append", default=[], type=_stock, metavar="TYPE|POOL", help="may be repeated")
+    add("--no-balance", action="store_true", help="creates answer 402")
+    add("--unclear-create", action="store_true", help="the first create answers 500, with the pod made")
+    add("--deletes-fail", type=_amount, default=0, metavar="SECONDS", help="counted from the first delete")
+    add("--boot-delay", type=_amount, default=0, metavar="SECONDS", help="how long the image pull takes")
+    add("--cost-factor", type=_amount, default=1, metavar="X", help="bill X times the list price")
+    add("--never-starts", action="store_true", help="the first pod's container never starts")
+    add("--bad-host", action="store_true", help="the next pod has no GPU")
+    return parser
+
+
+def _faults(options: argparse.Namespace) -> Faults:
+    def host(never_starts: str | None = None, gpu_count: int | None = None) -> Host:
+        return Host(options.boot_delay, never_starts, cost_factor=options.cost_factor, gpu_count=gpu_count)
+
+    faults = Faults(no_stock=set(options.no_stock), no_balance=options.no_balance, host=host())
+    if options.never_starts:
+        faults.next_hosts.append(host(never_starts="error pulling image: unexpected EOF"))
+    if options.bad_host:
+        faults.next_hosts.append(host(gpu_count=0))
+    if options.unclear_create:
+        faults.fail("create", 500, times=1, takes_effect=True)
+    if options.deletes_fail:
+        faults.fail("delete", 500, seconds=options.deletes_fail)
+    return faults
+
+
+def _print_bill(emulator: Emulator) -> None:
+    bill, now = emulator.bill(), emulator.world.now()
+    for pod in emulator.history:
+        end = (
+            f"deleted by the {pod.deleted_by}"
+            if pod.deleted_by
+            else "STILL BILLING"
+            if pod.billing
+            else "stopped"
+        )
+        print(
+            f"{pod.id}  {pod.count} x {pod.gpu.id}  {pod.cloud}  ${pod.cost:.2f}/h  "
+            f"{pod.billed_seconds(now):.0f} s  ${bill[pod.id]:.4f}  {end}",
+            file=sys.stderr,
+        )
+    print(
+        f"Pretend bill: ${sum(bill.values()):.4f}. Pods made: {len(bill)}. Pods left: {len(emulator.pods)}.",
+        file=sys.stderr,
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    stop = threading.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stop.set())
+    try:
+        with serve(
+            faults=_faults(options), port=options.port, python=options.python, path=options.path
+        ) as emulator:
+            for name, value in emulator.env.items():
+                print(f"export {name}={shlex.quote(value)}", flush=True)
+            print(
+                "In another shell, paste these lines and run: podlease run job.yaml --provider runpod",
+                file=sys.stderr,
+            )
+            print("Ctrl-C here ends the rehearsal and prints its bill.", file=sys.stderr)
+            while not stop.wait(0.2):
+                pass
+    except InputError as error:
+        parser.error(str(error))
+    _print_bill(emulator)
+    return 1 if emulator.pods else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
