@@ -1,0 +1,92 @@
+"""What a provider has for rent, described with GAP-35's properties."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from podlease.market import properties as names
+from podlease.market.gpus import lookup, real_memory_gib
+from podlease.messages import GPU_COUNT
+
+# A GPU may show this much less memory than its label.
+LABEL_TOLERANCE = 0.10
+
+
+@dataclass(frozen=True)
+class Offer:
+    provider: str
+    gpu_type: str | None
+    cloud: str | None
+    count: int
+    price_per_hour: float  # USD, for the whole pod
+    stock: str | None
+    memory_gb: float | None  # the label, for each GPU
+    properties: dict[str, Any] = field(hash=False)
+    constraints: str = "()"
+    data_centers: tuple[str, ...] = ()
+    # The driver versions among this type's hosts, lowest first. The properties hold the highest.
+    cuda_versions: tuple[str, ...] = ()
+    # The properties are one machine's own, so a pod will tell nothing more.
+    measured: bool = False
+
+
+def catalog_offer(
+    *,
+    provider: str,
+    gpu_type: str,
+    cloud: str | None,
+    count: int,
+    price_per_hour: float,
+    stock: str | None,
+    memory_gb: float | None,
+    cuda_versions: Sequence[str] = (),
+    data_centers: Sequence[str] = (),
+    manufacturer: str | None = None,
+) -> Offer:
+    """A row of a provider's catalog, with what it lacks filled in from the GPU table."""
+    gpu = lookup(gpu_type)
+    label = memory_gb or (gpu.memory_gb if gpu else None)
+    vendor = _vendor(gpu_type, manufacturer)
+    pairs = sorted({pair for version in cuda_versions if (pair := names.major_minor(version))})
+    versions = () if vendor == "AMD" else tuple(f"{major}.{minor}" for major, minor in pairs)
+    properties = {
+        names.MODEL: gpu_type,
+        names.CUDA_ENABLED: False if vendor == "AMD" else None,
+        names.CUDA_CORES: gpu and gpu.cuda_cores,
+        names.CUDA_VERSION: versions[-1] if versions else None,
+        names.CAPABILITY: gpu and gpu.compute_capability,
+        names.BANDWIDTH: gpu and gpu.bandwidth_gb_s and names.gib_per_second(gpu.bandwidth_gb_s),
+        names.MEMORY: label and round(label),
+        names.REAL_MEMORY: label and real_memory_gib(gpu_type, label),
+        names.VENDOR: vendor,
+        GPU_COUNT: count,
+    }
+    return Offer(
+        provider,
+        gpu_type,
+        cloud,
+        count,
+        price_per_hour,
+        stock,
+        label,
+        names.read_properties(properties),
+        data_centers=tuple(data_centers),
+        cuda_versions=versions,
+    )
+
+
+def measured_offer(provider: str, properties: Mapping[str, Any]) -> Offer:
+    """The free offer of a machine that has been probed. Without a GPU its count is 0."""
+    flat = names.read_properties(properties)
+    if any(name in flat for name in names.GAP_35):
+        flat.setdefault(GPU_COUNT, 1)
+    model = flat.get(names.MODEL)
+    gpu, memory = lookup(model), names.number(flat.get(names.MEMORY))
+    if gpu and memory and 1 - LABEL_TOLERANCE <= memory / gpu.memory_gb <= 1:
+        memory = gpu.memory_gb
+    return Offer(provider, model, None, int(flat.get(GPU_COUNT, 0)), 0.0, None, memory, flat, measured=True)
+
+
+def _vendor(gpu_type: str, manufacturer: str | None) -> str | None:
+    said = [(manufacturer or "").upper(), *gpu_type.upper().replace("TESLA", "NVIDIA").split()]
+    return next((word for word in said if word in ("NVIDIA", "AMD")), None)

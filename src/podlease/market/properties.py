@@ -1,0 +1,87 @@
+"""Property names, and the reading of properties as providers publish them."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from podlease.messages import GPU_COUNT, GPU_NODE
+
+MODEL = f"{GPU_NODE}.model"
+CUDA_ENABLED = f"{GPU_NODE}.cuda.enabled"
+CUDA_CORES = f"{GPU_NODE}.cuda.cores"
+CUDA_VERSION = f"{GPU_NODE}.cuda.version"
+CAPABILITY = f"{GPU_NODE}.cuda.compute-capability"
+CLOCKS = tuple(f"{GPU_NODE}.clocks.{clock}.mhz" for clock in ("graphics", "memory", "sm", "video"))
+BANDWIDTH = f"{GPU_NODE}.memory.bandwidth.gib"
+MEMORY = f"{GPU_NODE}.memory.total.gib"
+GAP_35 = (MODEL, CUDA_ENABLED, CUDA_CORES, CUDA_VERSION, CAPABILITY, *CLOCKS, BANDWIDTH, MEMORY)
+
+# Beside the `gpu` node, like the count. A catalog's MEMORY is the label; a model must fit what is really there.
+REAL_MEMORY = "podlease.inf.gpu-memory.gib"
+VENDOR = "podlease.inf.gpu-vendor"
+
+_LATER_NODE = "golem.inf.gpu"
+_VERSION = re.compile(r"(\d{1,9})(?:\.(\d{1,9}))?(?:\.\d+)?", re.ASCII)
+
+
+def _later_spellings() -> dict[str, str]:
+    spellings = {}
+    for node in (GPU_NODE, _LATER_NODE):
+        spellings[f"{node}.d0.quantity"] = GPU_COUNT
+        for name in GAP_35:
+            tail = name.removeprefix(GPU_NODE)
+            later = tail.replace("compute-capability", "caps").replace("clocks", "clock")
+            spellings |= {f"{node}{tail}": name, f"{node}.d0{tail}": name, f"{node}.d0{later}": name}
+    return spellings
+
+
+_SPELLINGS = _later_spellings()
+
+
+def canonical(name: str) -> str:
+    """The specification's name for a property, whichever of its three spellings is given."""
+    return _SPELLINGS.get(name, name)
+
+
+def describes_gpu(name: str) -> bool:
+    return name in (GPU_COUNT, REAL_MEMORY, VENDOR) or f"{name}.".startswith(
+        (f"{GPU_NODE}.", f"{_LATER_NODE}.")
+    )
+
+
+def short_name(name: str) -> str:
+    return canonical(name).removeprefix(f"{GPU_NODE}.").removeprefix("podlease.inf.")
+
+
+def read_properties(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Flat properties under the specification's names, from nested ones or later spellings."""
+    flat: dict[str, Any] = {}
+    pending: list[tuple[str, Any]] = [("", properties)]
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, Mapping):
+            for key, inner in reversed(list(value.items())):
+                pending.append((name if key == "@tag" else f"{name}.{key}" if name else str(key), inner))
+        elif value is not None:
+            flat[name] = value
+    return {canonical(name): flat.get(canonical(name), value) for name, value in flat.items()}
+
+
+def major_minor(value: object) -> tuple[int, int] | None:
+    """A CUDA version or compute capability in an order where 10.0 follows 8.0, and 12.10 follows 12.9."""
+    found = _VERSION.fullmatch(str(value).strip())
+    return (int(found[1]), int(found[2] or 0)) if found else None
+
+
+def highest(*versions: str | None) -> str | None:
+    known = [pair for version in versions if (pair := major_minor(version))]
+    return "{}.{}".format(*max(known)) if known else None
+
+
+def number(value: object) -> float | None:
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def gib_per_second(decimal_gb: float) -> int:
+    """Data sheets give bandwidth in decimal GB/s; GAP-35 names GiB/s."""
+    return round(decimal_gb * 1e9 / 2**30)

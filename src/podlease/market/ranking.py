@@ -1,0 +1,138 @@
+"""The order in which offers are tried, and why the others are not."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from podlease.market.demand import Demand, labels
+from podlease.market.gpus import same_class
+from podlease.market.names import find_types, short_type
+from podlease.market.offer import Offer
+from podlease.market.verdict import judge
+
+# Prices arrive as floats and are multiplied by the count: 3 x 0.1 must not be over a cap of 0.3.
+_PRICE_NOISE = 1e-6
+
+
+@dataclass(frozen=True)
+class Refusal:
+    offer: Offer
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Ranking:
+    accepted: list[Offer]
+    refused: list[Refusal]
+    deferred: list[str]  # constraints that only the pod can answer
+
+
+class _Step(IntEnum):
+    NAMED = 0
+    SAME_CLASS = 1
+    CHEAPER = 2
+    BY_PRICE = 3
+
+
+def rank(
+    offers: Iterable[Offer], demand: Demand, *, avoid: Collection[str] = (), exclude: Collection[str] = ()
+) -> Ranking:
+    """Types in `avoid` go last and those in `exclude` are refused. Stock is a hint, and changes nothing."""
+    offers = sorted(offers, key=lambda offer: (offer.price_per_hour, offer.gpu_type or "", offer.cloud or ""))
+    verdicts = [judge(offer, demand) for offer in offers]
+    able = [
+        offer
+        for offer, verdict in zip(offers, verdicts, strict=True)
+        if not verdict.reasons and offer.gpu_type not in exclude
+    ]
+    ladder = _Ladder(demand, offers, able)
+
+    placed: list[tuple[Offer, _Step, int]] = []
+    refused = []
+    deferred: dict[str, None] = {}
+    for offer, verdict in zip(offers, verdicts, strict=True):
+        reasons = verdict.reasons + _terms(offer, demand)
+        if offer.gpu_type in exclude:
+            reasons.append("this type has already failed the job")
+        place = ladder.place(offer)
+        if isinstance(place, str):
+            refused.append(Refusal(offer, reasons or [place]))
+        elif reasons:
+            refused.append(Refusal(offer, reasons))
+        else:
+            placed.append((offer, *place))
+            deferred.update(dict.fromkeys(verdict.deferred))
+
+    def in_later_pool(offer: Offer) -> bool:
+        return demand.cloud not in ("ALL", offer.cloud)
+
+    # A type steps down at its best price, so that its dearer pool never comes before its cheaper one.
+    best = {(in_later_pool(offer), offer.gpu_type): offer.price_per_hour for offer, _, _ in reversed(placed)}
+
+    def order(entry: tuple[Offer, _Step, int]) -> tuple[bool, bool, int, float]:
+        offer, step, preference = entry
+        later = in_later_pool(offer)
+        within = -best[later, offer.gpu_type] if step is _Step.CHEAPER else preference
+        return offer.gpu_type in avoid, later, step, within
+
+    # Both sorts are stable, so ties stay in order of price.
+    refused.sort(key=lambda refusal: not ladder.is_named(refusal.offer))
+    return Ranking([offer for offer, _, _ in sorted(placed, key=order)], refused, list(deferred))
+
+
+def _terms(offer: Offer, demand: Demand) -> list[str]:
+    reasons = []
+    if demand.max_price is not None and offer.price_per_hour > demand.max_price + _PRICE_NOISE:
+        reasons.append(f"${offer.price_per_hour:.2f}/h is over max_price ${demand.max_price:.2f}")
+    if demand.cloud_binding and demand.cloud not in ("ALL", offer.cloud):
+        reasons.append(f"the job runs on {demand.cloud} only")
+    return reasons
+
+
+class _Ladder:
+    """The steps that a demand may take away from the types it prefers."""
+
+    def __init__(self, demand: Demand, offers: list[Offer], able: list[Offer]) -> None:
+        self.demand = demand
+        catalog = labels(offers)
+        self.wanted = [find_types(name, catalog) for name in demand.types]
+        self.title = " or ".join(short_type(name) for name in demand.types)
+        # What "cheaper" is measured against: the tier's type or, where the catalog lacks it, its class.
+        self.yardsticks = [offer for offer in offers if self.is_named(offer)] or [
+            offer for offer in offers if self._class_of(offer) is not None
+        ]
+        self.may_go_dearer = not any(offer in able for offer in self.yardsticks)
+
+    def is_named(self, offer: Offer) -> bool:
+        return any(offer.gpu_type in types for types in self.wanted)
+
+    def _class_of(self, offer: Offer) -> int | None:
+        for preference, types in enumerate(self.wanted):
+            if any(same_class(offer.gpu_type or "", gpu_type) for gpu_type in types):
+                return preference
+        return None
+
+    def place(self, offer: Offer) -> tuple[_Step, int] | str:
+        """The offer's step and its place within that, or why it has none."""
+        if not self.wanted:
+            return _Step.BY_PRICE, 0
+        for preference, types in enumerate(self.wanted):
+            if offer.gpu_type in types:
+                return _Step.NAMED, preference
+        if not self.demand.fallback:
+            return f"not {self.title}, and fallback is off"
+        if (kin := self._class_of(offer)) is not None:
+            return _Step.SAME_CLASS, kin
+        if self.demand.types_from == "job":
+            return f"not {self.title}, nor of its class"
+        if not self.yardsticks:
+            return _Step.BY_PRICE, 0
+        memory = min(each.memory_gb or 0 for each in self.yardsticks)
+        if self.demand.keep_memory and (offer.memory_gb or 0) < memory:
+            return f"smaller than the tier's {self.title}, and the model could not be sized"
+        rivals = [each for each in self.yardsticks if each.cloud == offer.cloud] or self.yardsticks
+        if offer.price_per_hour <= min(each.price_per_hour for each in rivals):
+            return _Step.CHEAPER, 0
+        if self.may_go_dearer:
+            return _Step.BY_PRICE, 0
+        return f"dearer than the tier's {self.title}; name it to rent it"

@@ -1,0 +1,115 @@
+"""The flags among a job's `vllm_args` that change how much GPU a model needs."""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from podlease.errors import InputError
+
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-q": "--quantization",
+}
+# vLLM reads 8k as 8,000 and 8K as 8,192.
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_UNSIZED_FLAGS = ("--config", "--speculative-config", "--enable-lora", "--kv-cache-memory-bytes")
+
+
+class ServingError(InputError):
+    """`vllm_args` with which vLLM would not start. `keys` lead to that field of the job file."""
+
+    keys = ("vllm_args",)
+
+
+@dataclass(frozen=True)
+class Serving:
+    context: int | None  # None: the model's own
+    context_shrinks: bool  # `auto`: vLLM takes whatever fits
+    dtype: str
+    kv_cache_dtype: str
+    quantization: str | None
+    utilization: float
+    tensor_parallel: int
+    pipeline_parallel: int
+    data_parallel: int
+    offload_gib: float
+    overrides: dict[str, Any]
+    unsized_flags: list[str]
+
+
+def read_serving(vllm_args: Sequence[str], count: int) -> Serving:
+    flags = _flags(vllm_args)
+    pipeline = _whole(flags, "--pipeline-parallel-size") or 1
+    data = _whole(flags, "--data-parallel-size") or 1
+    tensor = _whole(flags, "--tensor-parallel-size") or max(1, count // (pipeline * data))
+    if (used := tensor * pipeline * data) > count:
+        raise ServingError(
+            f"vllm_args spread the model over {used} GPUs, but the job has {count}. Set `gpu.count`."
+        )
+    shrinks = flags.get("--max-model-len", "").lower() in ("auto", "-1")
+    utilization = _number(flags, "--gpu-memory-utilization", 0.9)
+    if not 0 < utilization <= 1:
+        raise ServingError(f"--gpu-memory-utilization is a share above 0 and at most 1, not {utilization:g}")
+    quantization = flags.get("--quantization", "none").lower()
+    if flags.get("--load-format") == "bitsandbytes":
+        quantization = "bitsandbytes"
+    return Serving(
+        context=None if shrinks else _whole(flags, "--max-model-len"),
+        context_shrinks=shrinks,
+        dtype=flags.get("--dtype", "auto").lower(),
+        kv_cache_dtype=flags.get("--kv-cache-dtype", "auto").lower(),
+        quantization=None if quantization == "none" else quantization,
+        utilization=utilization,
+        tensor_parallel=tensor,
+        pipeline_parallel=pipeline,
+        data_parallel=data,
+        offload_gib=_number(flags, "--cpu-offload-gb", 0),
+        overrides=_overrides(flags.get("--hf-overrides", "{}")),
+        unsized_flags=[flag for flag in _UNSIZED_FLAGS if any(name.split(".")[0] == flag for name in flags)],
+    )
+
+
+def _flags(args: Sequence[str]) -> dict[str, str]:
+    """Each flag under its long, dashed name. The last one wins, as in vLLM."""
+    flags = {}
+    for word, following in zip(args, [*args[1:], ""], strict=False):
+        if re.match(r"--?[a-z]", word):
+            name, equals, value = word.partition("=")
+            flags[_SHORT.get(name, name).replace("_", "-")] = value if equals else following
+    return flags
+
+
+def _whole(flags: dict[str, str], name: str) -> int | None:
+    if name not in flags:
+        return None
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)([kmgKMG]?)", flags[name].strip().replace("_", ""))
+    value = round(float(found[1]) * _SUFFIXES[found[2]]) if found else 0
+    if value < 1:
+        raise ServingError(f"{name} takes a whole number above 0, not {flags[name]!r}")
+    return value
+
+
+def _number(flags: dict[str, str], name: str, default: float) -> float:
+    try:
+        value = float(flags.get(name, default))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise ServingError(f"{name} takes a number, not {flags[name]!r}")
+    return value
+
+
+def _overrides(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ServingError(f"--hf-overrides takes a JSON object, in single quotes, not {text!r}")
+    return value

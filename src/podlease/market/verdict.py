@@ -1,0 +1,67 @@
+"""Whether one offer's hardware meets a demand, and what is left to check on its pod."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from podlease.market import properties as names
+from podlease.market.constraints import Comparison, Filter, parse
+from podlease.market.demand import Demand, Requirement, cuda_floor, labels
+from podlease.market.gpus import is_slice
+from podlease.market.matching import Failure, could_be, failures, truth
+from podlease.market.names import find_types
+from podlease.market.offer import Offer
+from podlease.messages import GPU_COUNT
+
+# What only a pod can tell. A catalog may list driver versions, and then those count.
+_ON_THE_POD = frozenset({*names.CLOCKS, names.CUDA_ENABLED, names.CUDA_VERSION})
+_IF_LENIENT = _ON_THE_POD | {names.CAPABILITY, names.VENDOR}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reasons: list[str]
+    deferred: list[str]
+
+
+def judge(offer: Offer, demand: Demand) -> Verdict:
+    """Price, cloud and the order of types are the ranking's business."""
+    named = any(offer.gpu_type in find_types(name, labels([offer])) for name in demand.types)
+    requirements = [each for each in demand.requirements if not (named and each.unless_named)]
+    # A type's hosts differ in their driver, and a create picks among those at or above the floor.
+    allowed = [each for each in offer.cuda_versions if names.highest(each, demand.min_cuda) == each]
+    hosts = [{**offer.properties, names.CUDA_VERSION: each} for each in allowed] or [offer.properties]
+
+    reasons = min((_reasons(offer, requirements, host) for host in reversed(hosts)), key=len)
+    reasons += [f"the offer asks for {failure}" for failure in failures(offer.constraints, {})]
+    if offer.count > 1 and is_slice(offer.gpu_type or ""):
+        reasons.append("MIG slices cannot work together as several GPUs")
+    if reasons:
+        return Verdict(reasons, [])
+    nodes = [parse(requirement.constraint) for requirement in requirements]
+    open_ = [node for node in nodes if any(truth(node, host) is not True for host in hosts)]
+    return Verdict([], list(dict.fromkeys(str(node) for node in open_ if _needs_pod(node))))
+
+
+def _needs_pod(node: Filter) -> bool:
+    """Not a driver floor, which goes with the create, nor the maker, which no probe reports."""
+    if not isinstance(node, Comparison):
+        return True
+    return node.name != names.VENDOR and (node.operator == "=" or cuda_floor(node) is None)
+
+
+def _reasons(offer: Offer, requirements: list[Requirement], host: Mapping[str, Any]) -> list[str]:
+    reasons = []
+    for requirement in requirements:
+        node = parse(requirement.constraint)
+        unknown = () if offer.measured else _IF_LENIENT if requirement.lenient else _ON_THE_POD
+        if could_be(True, node, host, unknown):
+            continue
+        if not (requirement.refusal and isinstance(node, Comparison)):
+            reasons.append(str(Failure.of(node, host)))
+        elif node.name == GPU_COUNT and GPU_COUNT not in host:
+            return ["has no GPU, and the job asks for one"]
+        else:
+            value = host.get(node.name, "unknown")
+            reasons.append(requirement.refusal.format(round(value, 1) if isinstance(value, float) else value))
+    return reasons
