@@ -20,7 +20,7 @@ _MODEL_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 async def describe_model(
     http: httpx.AsyncClient, model: str, revision: str | None, *, endpoint: str | None, token: str | None
 ) -> ModelFacts:
-    """Raises InputError for a model that is missing or closed to the token, NetworkError if the Hub can't say."""
+    """Raises InputError for a missing model or one closed to the token, NetworkError if the Hub is down."""
     if not _MODEL_ID.fullmatch(model):
         raise InputError(f"{model!r} is not a Hugging Face model id, such as Qwen/Qwen3-14B")
     token = (token or "").strip()

@@ -50,7 +50,7 @@ def breaches(agreement: Mapping[str, Any], measured: Mapping[str, Any]) -> list[
     driver, floor = found.get(names.CUDA_VERSION), promised.get(names.CUDA_VERSION)
     if (has := names.major_minor(driver)) and (needs := names.major_minor(floor)) and has < needs:
         problems.append(f"the pod's driver supports CUDA {driver}; at least {floor} was agreed")
-    if found.get(names.CUDA_ENABLED) is False and promised.get(names.CUDA_ENABLED) is not False:
+    if found.get(names.CUDA_ENABLED) is False:
         problems.append("CUDA does not initialise on the pod")
     memory, label = names.number(found.get(names.MEMORY)), promised.get(names.MEMORY)
     if memory is not None and label and memory < label * (1 - LABEL_TOLERANCE):

@@ -127,7 +127,8 @@ def _stored_bytes(files: Mapping[str, int]) -> tuple[int, int]:
                 copies[name] = copies.get(name, 0) + size
         if copies:
             usual = [size for name, size in copies.items() if re.fullmatch(r"(pytorch_)?model\d*\.\w+", name)]
-            return max(usual or copies.values()), sum(copies.values()) + rest
+            parts = sum(size for name, size in copies.items() if not name.startswith("consolidated"))
+            return max(usual or [parts or max(copies.values())]), sum(copies.values()) + rest
     return 0, sum(files.values())
 
 

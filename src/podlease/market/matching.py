@@ -84,4 +84,4 @@ def match(offer: Proposal, demand: Proposal) -> bool | None:
 
 
 def _shown(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+    return value if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)

@@ -16,7 +16,7 @@ BANDWIDTH = f"{GPU_NODE}.memory.bandwidth.gib"
 MEMORY = f"{GPU_NODE}.memory.total.gib"
 GAP_35 = (MODEL, CUDA_ENABLED, CUDA_CORES, CUDA_VERSION, CAPABILITY, *CLOCKS, BANDWIDTH, MEMORY)
 
-# Beside the `gpu` node, like the count. A catalog's MEMORY is the label; a model must fit what is really there.
+# Beside the `gpu` node, like the count. A catalog's MEMORY is the label; a model must fit the real size.
 REAL_MEMORY = "podlease.inf.gpu-memory.gib"
 VENDOR = "podlease.inf.gpu-vendor"
 

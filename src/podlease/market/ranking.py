@@ -83,7 +83,7 @@ def rank(
 def _terms(offer: Offer, demand: Demand) -> list[str]:
     reasons = []
     if demand.max_price is not None and offer.price_per_hour > demand.max_price + _PRICE_NOISE:
-        reasons.append(f"${offer.price_per_hour:.2f}/h is over max_price ${demand.max_price:.2f}")
+        reasons.append(f"costs more than max_price (${demand.max_price:.2f} an hour)")
     if demand.cloud_binding and demand.cloud not in ("ALL", offer.cloud):
         reasons.append(f"the job runs on {demand.cloud} only")
     return reasons

@@ -21,9 +21,8 @@ class Shape:
     heads: int
     kv_heads: int
     head_size: int
-    latent_size: (
-        int | None
-    )  # multi-head latent attention caches one vector a token in place of keys and values
+    # Multi-head latent attention caches one vector a token, in place of keys and values.
+    latent_size: int | None
     full_layers: int
     windowed_layers: int
     recurrent_layers: int
@@ -32,7 +31,7 @@ class Shape:
     embedding_values: int
 
     def cache_values(self, context: int, tensor_parallel: int) -> int:
-        """The numbers that each GPU caches for one sequence. KV heads are split; a latent is copied to all."""
+        """The numbers that each GPU caches for one sequence. KV heads are split; a latent is copied."""
         each = self.latent_size or 2 * math.ceil(self.kv_heads / tensor_parallel) * self.head_size
         windowed = min(context, self.window + _PREFILL_TOKENS)
         return each * (self.full_layers * context + self.windowed_layers * windowed)
@@ -40,7 +39,9 @@ class Shape:
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The language model's settings, which a multimodal config nests."""
-    nested = next((config[key] for key in _TEXT_PARTS if isinstance(config.get(key), Mapping)), {})
+    nested: Mapping[str, Any] = next(
+        (config[key] for key in _TEXT_PARTS if isinstance(config.get(key), Mapping)), {}
+    )
     return {**config, **{key: value for key, value in nested.items() if value is not None}}
 
 
@@ -101,7 +102,7 @@ def _attention_layers(config: Mapping[str, Any], layers: int, window: int) -> tu
 
 
 def _context(config: Mapping[str, Any]) -> int | None:
-    """The context that vLLM takes when given none: the trained one, stretched by some kinds of RoPE scaling."""
+    """The context that vLLM takes when given none: the trained one, which RoPE scaling may stretch."""
     length = _size(config, *_CONTEXT_KEYS)
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     if isinstance(rope, Mapping) and not str(config.get("model_type")).startswith("gemma3"):

@@ -23,7 +23,7 @@ _RFC_3339 = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d
 
 
 def compare(test: Comparison, offered: object) -> bool | None:
-    """None where the property cannot be read as the type asked for; False where the constraint's value can't."""
+    """None where the property cannot be read as the type asked for, False where the value cannot."""
     if test.cast and isinstance(offered, str):
         read = _CASTS[test.cast]
         converted = read(offered)

@@ -135,8 +135,8 @@ def _ask_child(step: str, seconds: float) -> dict[str, Any] | None:
 
 
 def _output(command: list[str], seconds: float, env: dict[str, str] | None = None) -> str:
-    # A file and bounded waits, since a process stuck in the driver neither closes a pipe nor dies when killed.
-    with tempfile.TemporaryFile(dir=os.environ.get("PODLEASE_POD_DIR") or None) as output:
+    # A file and bounded waits: a process stuck in the driver neither closes a pipe nor dies when killed.
+    with tempfile.TemporaryFile() as output:
         try:
             child = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL, env=env

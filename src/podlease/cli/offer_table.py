@@ -1,0 +1,87 @@
+"""A ranking, as `offers` and `plan` show it."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from podlease.market.offer import Offer
+from podlease.market.ranking import Ranking
+
+_WIDEST_NAME = 38  # with the other columns, 80 in all
+
+
+def ranking_table(ranking: Ranking) -> RenderableType:
+    """The accepted offers in order, then the refused ones under their reasons, which need a whole line."""
+    by_reasons: dict[tuple[str, ...], list[Offer]] = {}
+    for refusal in ranking.refused:
+        by_reasons.setdefault(tuple(refusal.reasons), []).append(refusal.offer)
+    names = [_name(offer) for offer in (*ranking.accepted, *(each.offer for each in ranking.refused))]
+    if not names:
+        return Text("The provider has no offers.")
+    width = min(_WIDEST_NAME, max(map(len, names)))
+
+    parts: list[RenderableType] = []
+    if ranking.accepted:
+        parts.append(_table(ranking.accepted, width, numbered=True, header=True))
+    else:
+        parts.append(Text("No offer meets the demand.", "bold"))
+    parts += [Text(f"Checked on the pod, as no catalog says: {each}") for each in ranking.deferred]
+    for number, (reasons, offers) in enumerate(by_reasons.items()):
+        parts.append(Text("\nRefused: " + "\n     and ".join(reasons), "yellow"))
+        parts.append(_table(offers, width, numbered=False, header=number == 0 and not ranking.accepted))
+    return Group(*parts)
+
+
+def ranking_json(ranking: Ranking) -> dict[str, Any]:
+    return {
+        "offers": [_json(offer) for offer in ranking.accepted],
+        "refused": [{**_json(refusal.offer), "reasons": refusal.reasons} for refusal in ranking.refused],
+        "deferred": ranking.deferred,
+    }
+
+
+def _name(offer: Offer) -> str:
+    name = offer.gpu_type or ("unnamed GPU" if offer.count else "no GPU")
+    return f"{offer.count} x {name}" if offer.count > 1 else name
+
+
+def _table(offers: list[Offer], width: int, *, numbered: bool, header: bool) -> Table:
+    table = Table(
+        Column("#" if numbered else "", justify="right", width=3),
+        Column("GPU", width=width, overflow="fold"),
+        Column("Memory", justify="right", width=6),
+        Column("Cloud", width=9),
+        Column("USD/h", justify="right", width=6),
+        Column("Stock", width=6),
+        box=None,
+        pad_edge=False,
+        show_header=header,
+    )
+    for number, offer in enumerate(offers, 1):
+        cells = (
+            str(number) if numbered else "",
+            _name(offer),
+            f"{offer.memory_gb:.0f} GB" if offer.memory_gb else "-",
+            offer.cloud or offer.provider,
+            f"{offer.price_per_hour:.2f}",
+            offer.stock or "-",
+        )
+        table.add_row(*map(Text, cells))
+    return table
+
+
+def _json(offer: Offer) -> dict[str, Any]:
+    return {
+        "provider": offer.provider,
+        "gpu_type": offer.gpu_type,
+        "cloud": offer.cloud,
+        "count": offer.count,
+        "price_per_hour": offer.price_per_hour,
+        "stock": offer.stock,
+        "memory_gb": offer.memory_gb,
+        "data_centers": list(offer.data_centers),
+        "cuda_versions": list(offer.cuda_versions),
+        "properties": offer.properties,
+    }
