@@ -1,0 +1,42 @@
+"""What the model server says of itself: how many requests keep it busy, and which names it serves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from podlease.engines.contract import Environment
+from podlease.messages import USER_AGENT
+
+# vLLM's own default for the sequences in one step, on most GPUs. What does not fit waits in its queue.
+VLLM_CONCURRENCY = 256
+LLAMA_SLOTS = 4
+
+
+@dataclass(frozen=True)
+class Server:
+    concurrency: int
+    models: frozenset[str]
+
+
+async def describe_server(environment: Environment) -> Server:
+    root = environment.base_url.rstrip("/").removesuffix("/v1")
+    headers = {"User-Agent": USER_AGENT, "Authorization": f"Bearer {environment.api_key or 'none'}"}
+    async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(total=30)) as http:
+        entries = (await _get(http, f"{root}/v1/models")).get("data") or []
+        models = frozenset(str(entry.get("id")) for entry in entries)
+        if not any(str(entry.get("owned_by")).startswith("llama") for entry in entries):
+            return Server(VLLM_CONCURRENCY, models)
+        # One request at work and one waiting for each slot: no slot idles, and no request waits long.
+        slots = (await _get(http, f"{root}/props")).get("total_slots") or LLAMA_SLOTS
+        return Server(2 * int(slots), models)
+
+
+async def _get(http: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+    """Nothing, from a server that won't say: the first row's call will tell what is wrong with it."""
+    try:
+        async with http.get(url, raise_for_status=True) as response:
+            document = await response.json(content_type=None)
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return {}
+    return document if isinstance(document, dict) else {}
