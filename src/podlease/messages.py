@@ -55,9 +55,6 @@ class ModelOrder:
     commit: str | None = None
     mirror: list[RemoteFile] = field(default_factory=list)
     mirror_note: str | None = None
-    # Set where the provider has made a model ready for llama-server on the pod's own machine.
-    gguf: str | None = None
-    llama_server: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +77,13 @@ class Order:
     grace_seconds: float
     pulse_seconds: float
     bucket: UploadGrant | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Order":
+        model, bucket = data["model"], data["bucket"]
+        if model is not None:
+            model = ModelOrder(**{**model, "mirror": [RemoteFile(**file) for file in model["mirror"]]})
+        return cls(**{**data, "model": model, "bucket": bucket and UploadGrant(**bucket)})
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,8 @@ class Result:
 @dataclass(frozen=True)
 class Manifest:
     result: Result
-    files: list[FileEntry]
+    # None where the pod ended before it had the job's files, so an earlier snapshot still stands.
+    files: list[FileEntry] | None
     written_at: float
     format: Literal[1] = 1
 

@@ -149,7 +149,9 @@ class Boot:
         # The pod's clock is monotonic while boot lives, and follows the wall clock across restarts.
         self.offset = time.time() - time.monotonic()
         self.standing = load(self.folder) or Standing(
-            float(os.environ["PODLEASE_DEADLINE"]), float(os.environ["PODLEASE_POD_LEASE_SECONDS"]), self.now()
+            float(os.environ["PODLEASE_DEADLINE"]),
+            float(os.environ["PODLEASE_POD_LEASE_SECONDS"]),
+            self.now(),
         )
         self.stage, self.disk_id = "boot", ""
         self.error: str | None = None

@@ -119,7 +119,9 @@ class Agent:
         try:
             async with (
                 asyncio.timeout(seconds),
-                self._http.stream(method, f"{self._lease.url}{path}", content=content, headers=headers) as got,
+                self._http.stream(
+                    method, f"{self._lease.url}{path}", content=content, headers=headers
+                ) as got,
             ):
                 if got.headers.get(messages.POD_HEADER) != self._lease.id:
                     raise NetworkError(f"the proxy answered {got.status_code} in the pod's place")

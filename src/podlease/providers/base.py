@@ -108,7 +108,9 @@ class GPUProvider(ABC):
         """
         lease = self._lease_of(instance_id)
         if lease is None:
-            raise NotFoundError(f"Pod {instance_id} was not provisioned by this object, or has been released.")
+            raise NotFoundError(
+                f"Pod {instance_id} was not provisioned by this object, or has been released."
+            )
         pieces = [piece async for piece in Agent(self.http, lease, 0).run(self.world.token(), command)]
         output = "".join(piece.text for piece in pieces)
         if pieces[-1].exit_code:

@@ -29,6 +29,8 @@ class GPUProviderConfig:
     boot_seconds: float = 600
     # An idle pod deletes itself after this long.
     lease_seconds: float = 600
+    # And one that holds the only copy of a finished job's results, after this long.
+    hold_seconds: float = 1800
     # Takes the place of `gpu_type`, `gpu_count` and `cloud_type` in choosing offers.
     demand: Demand | None = None
     avoid_gpu_types: tuple[str, ...] = ()

@@ -256,8 +256,8 @@ class Provisioning:
                 if health.error is not None:
                     raise HostError("bad_host", f"Pod {lease.pod_id} could not start: {health.error}")
                 if health.stage == "agent":
-                    left = lease.deadline - self._now()
-                    await agent.set_terms(Terms(left, lease.deadline_limit, config.lease_seconds, 0))
+                    left, limit = lease.deadline - self._now(), lease.deadline_limit
+                    await agent.set_terms(Terms(left, limit, config.lease_seconds, config.hold_seconds))
                     return
                 problem = "it did not finish installing its agent"
                 if health.stage == "boot":
@@ -267,7 +267,9 @@ class Provisioning:
             except (NetworkError, PodRestartedError):
                 pass
             if self._now() >= lease.deadline:
-                raise JobError(lease.deadline_limit, f"The {lease.deadline_limit} ran out as the pod started.")
+                raise JobError(
+                    lease.deadline_limit, f"The {lease.deadline_limit} ran out as the pod started."
+                )
             if window <= 0:
                 await self._give_up(lease, f"{problem} in {config.boot_seconds:.0f} s")
             await asyncio.sleep(pause)

@@ -1,0 +1,52 @@
+"""Commands that a user runs on the pod beside the job."""
+
+import asyncio
+import contextlib
+from collections import deque
+from pathlib import Path
+
+from podlease.messages import CommandOutput
+from podlease.pod.process import Child, Mask
+
+_KEPT_CHARS = 64 * 2**20
+
+
+class Command:
+    """Keeps its output until the reader has asked for what comes after it."""
+
+    def __init__(self, mask: Mask) -> None:
+        self._child = Child(mask, self._heard)
+        self._pieces: deque[str] = deque()
+        self._first = 0
+        self._chars = 0
+        self._changed = asyncio.Event()
+        self._exit_code: int | None = None
+
+    async def run(self, command: str | list[str], env: dict[str, str], folder: Path) -> None:
+        try:
+            await self._child.start(command, env, folder)
+            self._exit_code = await self._child.wait()
+        except (OSError, ValueError) as error:
+            self._heard(f"{error}\n")
+            self._exit_code = 127
+        self._changed.set()
+
+    async def read(self, offset: int, wait: float) -> CommandOutput:
+        while self._first < offset and self._pieces:
+            self._chars -= len(self._pieces.popleft())
+            self._first += 1
+        if not self._pieces and self._exit_code is None:
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), wait)
+        pieces = list(self._pieces)[:64]
+        ended = self._exit_code if len(pieces) == len(self._pieces) else None
+        return CommandOutput("".join(pieces), self._first + len(pieces), ended)
+
+    def _heard(self, text: str) -> None:
+        if self._chars > _KEPT_CHARS:
+            text = "" if self._pieces[-1] == "[output dropped]\n" else "[output dropped]\n"
+        if text:
+            self._pieces.append(text)
+            self._chars += len(text)
+            self._changed.set()

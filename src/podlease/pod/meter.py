@@ -1,0 +1,113 @@
+"""Passes every route through to the model server, and counts calls, failures and tokens on the way."""
+
+import asyncio
+import hmac
+import re
+import secrets
+import socket
+from collections import Counter
+
+import aiohttp
+from aiohttp import web
+
+_OWN_HEADERS = {
+    "host",
+    "authorization",
+    "connection",
+    "content-length",
+    "transfer-encoding",
+    "accept-encoding",
+}
+_USAGE = re.compile(rb'(?<!\\)"(prompt|input|completion|output)_tokens"\s*:\s*(\d+)')
+_TAIL_BYTES = 4096
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.key = f"pod-{secrets.token_hex(16)}"
+        self.counts: Counter[str] = Counter()
+        self.in_flight = 0
+        self.chunks = 0
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
+
+    async def start(self, port: int) -> None:
+        self._upstream = f"http://127.0.0.1:{port}"
+        self._session = aiohttp.ClientSession(
+            # Model servers close an idle connection after 5 s, and one closed as it is reused looks like a failure.
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
+            timeout=aiohttp.ClientTimeout(total=None),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding", "Content-Type", "User-Agent"),
+        )
+        runner = web.ServerRunner(web.Server(self._pass, handler_cancellation=True, access_log=None))
+        await runner.setup()
+        await web.SockSite(runner, self._listener, backlog=4096).start()
+
+    def drain(self) -> dict[str, int]:
+        counts, self.counts = dict(self.counts), Counter()
+        return counts
+
+    async def _pass(self, request: web.BaseRequest) -> web.StreamResponse:
+        offered = request.headers.get("Authorization", "").removeprefix("Bearer ")
+        offered = offered or request.headers.get("X-Api-Key", "")
+        if not hmac.compare_digest(offered.encode(errors="replace"), self.key.encode()):
+            return _error(401, "Send OPENAI_API_KEY as the bearer token.")
+        headers = {name: value for name, value in request.headers.items() if name.lower() not in _OWN_HEADERS}
+        body = await request.content.read()
+        failed, response = True, None  # a caller that hangs up before any answer has timed out
+        self.in_flight += 1
+        try:
+            async with self._session.request(
+                request.method, self._upstream + request.path_qs, headers=headers, data=body or None
+            ) as answer:
+                kept = {
+                    name: value for name, value in answer.headers.items() if name.lower() not in _OWN_HEADERS
+                }
+                if answer.content_length is not None and answer.content_length < 2**24:
+                    content = await answer.read()
+                    failed = answer.status >= 500
+                    self._count_tokens(content, 0)
+                    return web.Response(status=answer.status, body=content, headers=kept)
+                response = web.StreamResponse(status=answer.status, headers=kept)
+                await response.prepare(request)
+                tail, events = b"", 0
+                try:
+                    async for chunk in answer.content.iter_any():
+                        failed = answer.status >= 500
+                        tail = tail[-_TAIL_BYTES:] + chunk
+                        events += chunk.count(b"data: {")
+                        self.chunks += 1
+                        await response.write(chunk)
+                except (ConnectionResetError, asyncio.CancelledError):  # the caller had heard enough
+                    raise
+                except aiohttp.ClientError:
+                    failed = True
+                    raise
+                finally:
+                    self._count_tokens(tail, events)
+                return response
+        except (aiohttp.ClientError, ConnectionError) as error:
+            if response is None:
+                return _error(502, f"The model server did not answer ({type(error).__name__}).")
+            if request.transport is not None:  # a stream cut short must not look complete
+                request.transport.abort()
+            return response
+        finally:
+            self.in_flight -= 1
+            if request.method == "POST":
+                self.counts["calls"] += 1
+                self.counts["failures"] += failed
+
+    def _count_tokens(self, content: bytes, events: int) -> None:
+        start = content.rfind(b'"usage"')
+        found = dict(_USAGE.findall(content, start, start + _TAIL_BYTES)) if start >= 0 else {}
+        self.counts["prompt_tokens"] += int(found.get(b"prompt") or found.get(b"input") or 0)
+        # A stream that was not asked for its usage sends about one event a token.
+        self.counts["completion_tokens"] += int(found.get(b"completion") or found.get(b"output") or events)
+
+
+def _error(status: int, message: str) -> web.Response:
+    return web.json_response(
+        {"error": {"message": message, "type": "podlease", "code": status}}, status=status
+    )

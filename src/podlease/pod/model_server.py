@@ -1,0 +1,143 @@
+"""Fetches the weights and runs the model server on loopback: `vllm serve`, or else `llama-server`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import aiohttp
+
+from podlease.messages import ModelOrder, Result
+from podlease.pod.journal import Journal
+from podlease.pod.llama import llama_command
+from podlease.pod.process import Child, Mask
+from podlease.pod.startup_failures import StartupLog
+
+# Arguments that can name another repository, which vLLM must then be free to fetch.
+_OTHER_REPOSITORIES = ("--lora", "--tokenizer", "--speculative", "--trust", "--hf-config", "--hf_config")
+
+
+class EndedError(Exception):
+    """Ends the pod's work with a result."""
+
+    def __init__(self, result: Result) -> None:
+        self.result = result
+
+
+class ModelServer:
+    def __init__(
+        self,
+        model: ModelOrder,
+        env: dict[str, str],
+        folder: Path,
+        journal: Journal,
+        mask: Mask,
+        headway: Callable[[], None],
+    ) -> None:
+        self._model, self._env, self._folder = model, env, folder
+        self._journal, self._mask, self._headway = journal, mask, headway
+        self._log = StartupLog()
+        self._command: list[str] = []
+        self.child = Child(mask, self._heard)
+        self.ready = False
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.port: int = free.getsockname()[1]
+
+    async def fetch(self) -> None:
+        model, path = self._model, self._env.get("PATH")
+        maker = os.environ.get("PODLEASE_POD_MODEL_MAKER")
+        if vllm := shutil.which("vllm", path=path):
+            weights = await self._weights()
+            served = weights if (weights / "config.json").exists() else _gguf(weights) or weights
+            self._command = [vllm, "serve", str(served), *model.vllm_args, "--served-model-name", model.name]
+            self._command += ["--host", "127.0.0.1", "--port", str(self.port)]
+            if not any(word.startswith(_OTHER_REPOSITORIES) for word in model.vllm_args):
+                self._env = {"HF_HUB_OFFLINE": "1", **self._env}
+            return
+        if maker is not None:
+            program, gguf = await self._made_by(json.loads(maker))
+        elif (found := shutil.which("llama-server", path=path)) and (file := _gguf(await self._weights())):
+            program, gguf = found, str(file)
+        else:
+            problem = "The image has no `vllm` on its PATH, nor `llama-server` with a GGUF model to serve."
+            raise EndedError(Result("model_failed", f"{problem} Use an image with vLLM, or `model: none`."))
+        self._command, left_out = llama_command(
+            program, gguf, name=model.name, port=self.port, vllm_args=model.vllm_args
+        )
+        if left_out:
+            self._journal.notice(f"llama-server stands in for vLLM here, without: {' '.join(left_out)}")
+
+    async def start(self) -> None:
+        await self.child.start(self._command, self._env, self._folder)
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+            while self.child.running:
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    async with session.get(f"http://127.0.0.1:{self.port}/health") as answer:
+                        if answer.status == 200:
+                            self.ready = True
+                            return
+                await asyncio.sleep(0.05)
+        raise EndedError(self._log.verdict(await self.child.wait(), self.child.last_lines()))
+
+    async def death(self) -> Result:
+        code = await self.child.wait()
+        message = f"The model server died with exit code {code}:{self.child.last_lines(6)}"
+        return Result("llm_errors", message, owner="host")
+
+    async def _weights(self) -> Path:
+        from podlease.pod.weights import WeightsError, fetch_weights
+
+        try:
+            return await fetch_weights(
+                self._model,
+                {**self._env, "PYTHONPATH": os.environ["PYTHONPATH"]},
+                notice=lambda text: self._journal.notice(self._mask(text)),
+                headway=lambda _: self._headway(),
+            )
+        except WeightsError as error:
+            reason = "model_failed" if error.owner == "job" else "bad_host"
+            raise EndedError(Result(reason, str(error), owner=error.owner)) from error
+
+    async def _made_by(self, template: list[str]) -> tuple[str, str]:
+        """Have the pod's host make the model ready. Its command prints one JSON object a line."""
+        model, said = self._model, dict[str, str]()
+        name = f"{model.name}@{model.revision}" if model.revision else model.name
+        command = [name if word == "{model}" else word for word in template]
+        if model.mirror:
+            command += ["--source", str(await self._weights())]
+        elif model.mirror_note:
+            self._journal.notice(f"Taking the weights from Hugging Face: {model.mirror_note}")
+
+        def heard(text: str) -> None:
+            self._headway()
+            for line in text.splitlines():
+                with contextlib.suppress(ValueError, TypeError):
+                    said.update(json.loads(line))
+                if "say" in said:
+                    self._journal.notice(said.pop("say"))
+
+        maker = Child(self._mask, heard)
+        try:
+            await maker.start(command, self._env, self._folder.parent)
+            await maker.wait()
+        finally:
+            await maker.stop(0)
+        if "gguf" not in said:
+            problem = said.get("error") or f"The model could not be made ready:{maker.last_lines()}"
+            raise EndedError(Result("model_failed", problem))
+        return said["llama_server"], said["gguf"]
+
+    def _heard(self, text: str) -> None:
+        if not self.ready:  # an idle server's chatter is no headway
+            self._headway()
+            self._log.read(text)
+        if text:
+            self._journal.log("model", text)
+
+
+def _gguf(folder: Path) -> Path | None:
+    return min(folder.rglob("*.gguf"), default=None)

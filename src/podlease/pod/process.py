@@ -1,0 +1,127 @@
+"""A child in a process group of its own, whose output is read as text with secrets masked."""
+
+import asyncio
+import codecs
+import contextlib
+import os
+import re
+import signal
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+_LONGEST_LINE = 32 * 2**10
+# Masking a shorter value would shred the log, and give the value away by what is missing.
+_SHORTEST_SECRET = 4
+
+
+class Mask:
+    def __init__(self, secrets: Iterable[str]) -> None:
+        # Output is handled line by line, so a secret of several lines is masked by its lines.
+        parts = {line.strip() for secret in secrets for line in secret.splitlines()}
+        ordered = sorted((part for part in parts if len(part) >= _SHORTEST_SECRET), key=len, reverse=True)
+        self.longest = len(ordered[0]) if ordered else 0
+        self._pattern = re.compile("|".join(map(re.escape, ordered))) if ordered else None
+
+    def __call__(self, text: str) -> str:
+        return self._pattern.sub("***", text) if self._pattern else text
+
+
+class Child:
+    """`heard` gets whole lines, or nothing where output came that does not end a line yet."""
+
+    def __init__(self, mask: Mask, heard: Callable[[str], None]) -> None:
+        self._mask = mask
+        self._heard = heard
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._partial = ""
+        self._recent: deque[str] = deque(maxlen=40)
+        self._pipe: int | None = None
+        self.process: asyncio.subprocess.Process | None = None
+
+    async def start(self, command: str | list[str], env: Mapping[str, str], folder: Path) -> None:
+        """Raises OSError if the program can't be started."""
+        if isinstance(command, str):
+            command = ["/bin/bash" if Path("/bin/bash").exists() else "/bin/sh", "-c", command]
+        self._pipe, write = os.pipe()
+        os.set_blocking(self._pipe, False)
+        asyncio.get_running_loop().add_reader(self._pipe, self._read)
+        try:
+            # With a pipe of our own, `wait` returns when the child exits, whoever still holds its output.
+            self.process = await asyncio.create_subprocess_exec(
+                *command,
+                env=env,
+                cwd=folder,
+                stdin=asyncio.subprocess.DEVNULL,
+                stdout=write,
+                stderr=write,
+                start_new_session=True,
+            )
+        finally:
+            os.close(write)
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.returncode is None
+
+    async def wait(self) -> int:
+        """The exit code, as a shell gives it: 128 + the number of a fatal signal."""
+        assert self.process is not None
+        code = await self.process.wait()
+        for _ in range(64):
+            if not self._read():
+                break
+        self._end_line()
+        return code if code >= 0 else 128 - code
+
+    async def stop(self, grace: float) -> int | None:
+        if self.process is None:
+            return None
+        if self.running and grace > 0:
+            self.signal(signal.SIGTERM)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.process.wait(), grace)
+        self.signal(signal.SIGKILL)
+        return await self.wait()
+
+    def signal(self, number: int) -> None:
+        if self.process is not None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.process.pid, number)
+
+    def last_lines(self, count: int = 12) -> str:
+        lines = [line for line in "".join(self._recent).splitlines() if line.strip()]
+        return "".join(f"\n  {line[:500]}" for line in lines[-count:])
+
+    def _read(self) -> bool:
+        if self._pipe is None:
+            return False
+        try:
+            data = os.read(self._pipe, 65536)
+        except BlockingIOError:
+            return False
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._pipe)
+            os.close(self._pipe)
+            self._pipe = None
+            self._end_line()
+            return False
+        text = self._partial + self._decoder.decode(data).replace("\0", "\ufffd")
+        cut = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if len(text) - cut > _LONGEST_LINE + self._mask.longest:
+            text = self._mask(text)
+            cut = max(0, len(text) - self._mask.longest)  # the rest may be the start of a secret
+        self._partial = text[cut:]
+        self._pass_on(text[:cut])
+        return True
+
+    def _end_line(self) -> None:
+        if self._partial:
+            text, self._partial = self._partial, ""
+            self._pass_on(text + "\n")
+
+    def _pass_on(self, text: str) -> None:
+        text = self._mask(text)
+        if text:
+            self._recent.append(text[-8000:])
+        self._heard(text)
