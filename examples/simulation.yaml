@@ -1,0 +1,11 @@
+# Four model-made residents debate a town's plan. Small enough for a laptop's CPU:
+#   podlease run examples/simulation.yaml
+# On a rented GPU, remove `model`, `rounds` and `agents` to get the tier's larger ones.
+name: free-buses
+model: HuggingFaceTB/SmolLM2-360M-Instruct
+simulate:
+  document: free-buses.md
+  goal: Should the town make its buses free?
+  rounds: 3
+  agents: 4
+  random_seed: 1

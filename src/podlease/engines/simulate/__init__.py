@@ -1,0 +1,1 @@
+"""The `simulate` engine: personas drawn from a document debate a question, round by round."""
