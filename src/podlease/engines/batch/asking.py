@@ -32,7 +32,7 @@ class Asker:
     ) -> None:
         self._client, self._questions, self._source, self._checkpoint = client, questions, source, checkpoint
         self._parse = parse
-        self._failures_on_end = 0
+        self._failures_on_end, self._furthest_served = 0, -1
 
     async def ask_all(self, concurrency: int) -> None:
         """Ask the rows that have no answer; then, once more, those that failed for the server's reasons."""
@@ -71,7 +71,12 @@ class Asker:
             row = json.loads(line)
             outcome = await (self._request(index, row) if self._source.kind == "openai" else self._row(row))
             self._checkpoint.add(index, outcome)
-            self._failures_on_end = self._failures_on_end + new if outcome.state & RETRY else 0
+            # Counted in input order: failures take longest, so scattered ones come back in a bunch.
+            if new and index > self._furthest_served:
+                if outcome.state & RETRY:
+                    self._failures_on_end += 1
+                else:
+                    self._failures_on_end, self._furthest_served = 0, index
             if self._failures_on_end >= FAILURES_ON_END:
                 raise EngineError(
                     f"the model server failed {FAILURES_ON_END} rows on end, so no more were asked. "

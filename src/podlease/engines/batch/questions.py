@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from podlease.engines.batch.template import Template, find
+from podlease.engines.contract import say
 
 INPUT_FORMAT = 1
 CHAT = "/v1/chat/completions"
@@ -37,6 +38,7 @@ class Questions:
     def __init__(self, config: Mapping[str, Any], served: frozenset[str]) -> None:
         self._config = config
         self._served = served
+        self._replaced: set[str] = set()
         self._template = Template(config["prompt"]) if config.get("prompt") else None
 
     def of_row(self, row: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,10 +58,17 @@ class Questions:
     def of_request(self, url: str, body: Mapping[str, Any]) -> dict[str, Any]:
         """A line of OpenAI's Batch format. The job's settings fill in what its body leaves out."""
         # Such files name a model of OpenAI's. Only a name that is served here, an adapter's, is kept.
-        own = {key: value for key, value in body.items() if key != "model" or value in self._served}
+        own = dict(body)
+        if own.get("model") not in self._served and (name := own.pop("model", None)):
+            self._tell_of(name)
         if url == CHAT:
             own["messages"] = self._with_system(own["messages"])
         return _whole(self._defaults(url, own) | own)
+
+    def _tell_of(self, name: str) -> None:
+        if name not in self._replaced and len(self._replaced) < 10:
+            self._replaced.add(name)
+            say(f"The model {name!r} is not served here, so the job's own model answers in its place.")
 
     def _with_system(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
         system = self._config.get("system")

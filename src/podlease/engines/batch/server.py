@@ -1,5 +1,7 @@
 """What the model server says of itself: how many requests keep it busy, and which names it serves."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +36,11 @@ async def describe_server(environment: Environment) -> Server:
 
 async def _get(http: aiohttp.ClientSession, url: str) -> dict[str, Any]:
     """Nothing, from a server that won't say: the first row's call will tell what is wrong with it."""
-    try:
-        async with http.get(url, raise_for_status=True) as response:
-            document = await response.json(content_type=None)
-    except (aiohttp.ClientError, TimeoutError, ValueError):
-        return {}
-    return document if isinstance(document, dict) else {}
+    for pause in (0.2, 1, 0):
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with http.get(url) as response:
+                if response.status < 500:
+                    document = await response.json(content_type=None)
+                    return document if isinstance(document, dict) else {}
+        await asyncio.sleep(pause)
+    return {}

@@ -58,6 +58,8 @@ def _find_dialect(reading: Reading, file: TextIO) -> tuple[_Dialect, int]:
     header = heads[separator][at]
     if len(header) == 1:
         dialect = _Dialect(_NO_SEPARATOR)
+        if any(len(cells) > 1 for cells in heads[separator][at:]):
+            reading.note(f"the header names one column, so each line is one cell, {separator!r} and all.")
     else:
         # Spaces after separators are layout only if the header has them too. Otherwise they are the text's.
         plain = _head(reading, file, _Dialect(separator))[at : at + 1]

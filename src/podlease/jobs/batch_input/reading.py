@@ -48,7 +48,7 @@ class Reading:
         shown = ", ".join(repr(column[:60]) for column in list(known.values())[:20]) or "none"
         nearest = [known[near] for near in difflib.get_close_matches(fold(name), known, 1)]
         if not self.fields:
-            example = next(iter(nearest or known.values()), "text")[:60]
+            example = (nearest or ["text", *known.values()])[-1][:60]
             problem = (
                 f"there is no `prompt` or `messages` column. Its columns: {shown}. "
                 f'Name one in the job file, as in prompt: "Summarize: {{{example}}}"'
