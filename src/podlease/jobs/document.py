@@ -120,7 +120,7 @@ def _yaml_events(text: str, name: str) -> Iterator[tuple[int, yaml.Event]]:
     text = _ODD_INDENT.sub(lambda indent: " " * len(indent[0]), text) if "\xa0" in text else text
     try:
         for event in yaml.parse(text, Loader=_LOADER):
-            yield event.start_mark.line + 1, event
+            yield (event.start_mark.line + 1 if event.start_mark else 1), event
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_error(error, text, name)) from None
     except yaml.reader.ReaderError as error:
@@ -156,6 +156,7 @@ class _Open:
     value: dict[str, Any] | list[Any]
     keys: Keys
     anchor: str | None
+    in_braces: bool
     key: str | None = None
     merged: dict[str, Any] = field(default_factory=dict)
 
@@ -190,7 +191,8 @@ class _Builder:
             else:
                 self._count(None, len(self._open) + 1)
                 is_mapping = isinstance(event, yaml.MappingStartEvent)
-                self._open.append(_Open({} if is_mapping else [], self._place(), event.anchor))
+                in_braces = is_mapping and bool(event.flow_style)
+                self._open.append(_Open({} if is_mapping else [], self._place(), event.anchor, in_braces))
 
     def _place(self) -> Keys:
         """Where the next value goes."""
@@ -224,6 +226,12 @@ class _Builder:
         self._place()
         if isinstance(parent.value, list):
             parent.value.append(value)
+        elif parent.in_braces and isinstance(value, Bare) and not value:
+            # YAML reads `{A: x,y}` as two keys, which would silently cut the first one's value short.
+            raise self._error(
+                f"{show(parent.key)} has no value. In braces, write `key: value` with the space, and quote "
+                "text that has a comma. Quote a value that starts with `{`."
+            )
         elif isinstance(parent.key, Bare) and parent.key == "<<":
             for source in value if isinstance(value, list) else [value]:
                 if not isinstance(source, dict):
@@ -246,8 +254,8 @@ class _Builder:
             raise self._error(f"nested more than {MAX_DEPTH} levels deep, which is the limit.")
         if self._values > MAX_VALUES or self._characters > MAX_DOCUMENT_BYTES:
             raise self._error(
-                f"too large: the limit is {MAX_VALUES:,} keys and values and {MAX_DOCUMENT_BYTES // 2**20} MiB "
-                "of text, counting all that aliases repeat."
+                f"too large: the limit is {MAX_VALUES:,} keys and values, and "
+                f"{MAX_DOCUMENT_BYTES // 2**20} MiB of text, counting all that aliases repeat."
             )
 
     def _error(self, message: str) -> InputError:
