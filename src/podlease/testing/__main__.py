@@ -9,6 +9,8 @@ import threading
 from collections.abc import Sequence
 
 from podlease.errors import InputError
+from podlease.providers.local import model_maker
+from podlease.settings import load_settings
 from podlease.testing.catalog import GPU_TYPES, POOLS
 from podlease.testing.emulator import Emulator
 from podlease.testing.faults import Faults, Host
@@ -97,8 +99,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: stop.set())
     try:
+        pod_env = model_maker(load_settings().cache)
         with serve(
-            faults=_faults(options), port=options.port, python=options.python, path=options.path
+            faults=_faults(options),
+            port=options.port,
+            python=options.python,
+            path=options.path,
+            pod_env=pod_env,
         ) as emulator:
             for name, value in emulator.env.items():
                 print(f"export {name}={shlex.quote(value)}", flush=True)
