@@ -1,7 +1,7 @@
 """A model's files from Hugging Face, into its cache. Blocking: the agent runs this as a child process.
 
-`python -m podlease.pod.hub_download MODEL REVISION [--mistral-format]` prints one JSON object a line:
-`{"bytes": N}` as data arrives, then `{"folder": PATH}` or `{"error": MESSAGE, "owner": "job" | "host"}`.
+The child reads one JSON request on stdin, and prints one JSON object a line: `{"bytes": N}`
+as data arrives, then `{"folder": PATH}` or `{"error": MESSAGE, "owner": "job" | "host"}`.
 """
 
 import contextlib
@@ -84,7 +84,7 @@ class HubModel:
     def download(
         self, commit: str, names: Collection[str], arrived: Callable[[int], None] = lambda _: None
     ) -> Path:
-        """Fetch what the cache lacks of these files. `arrived` hears the bytes received so far."""
+        """Fetch what the cache lacks of these files. `arrived` hears each chunk's size, from any thread."""
         from huggingface_hub import hf_hub_download
 
         meter = _meter(arrived)
@@ -108,11 +108,11 @@ class HubModel:
             pool.shutdown(wait=False, cancel_futures=True)
         return self.snapshot(commit)
 
-    def remember(self, commit: str) -> None:
+    def remember(self, commit: str, *, replace: bool = True) -> None:
         """Point the revision's name at a commit that is now whole, so that it resolves offline."""
         revision = self.revision or "main"
-        if revision != commit and model_files.is_safe_path(revision):
-            reference = self.folder / "refs" / revision
+        reference = self.folder / "refs" / revision
+        if revision != commit and model_files.is_safe_path(revision) and (replace or not reference.exists()):
             draft = reference.with_name(f".{os.getpid()}-{threading.get_ident()}.tmp")
             with contextlib.suppress(OSError):  # a read-only cache still serves
                 reference.parent.mkdir(parents=True, exist_ok=True)
@@ -120,11 +120,11 @@ class HubModel:
                 draft.replace(reference)
 
     def fetch(self, arrived: Callable[[int], None], *, mistral_format: bool = False) -> Path:
-        """A snapshot that can be served: today's, or the cached one if the Hub does not answer."""
+        """A snapshot that can be served: today's, or the cached one if the Hub does not give it."""
         try:
             commit, sizes = self.listing()
-        except WeightsError as error:
-            if error.owner == "host" and (folder := self.cached(mistral_format=mistral_format)):
+        except WeightsError:
+            if folder := self.cached(mistral_format=mistral_format):
                 return folder
             raise
         served = model_files.files_to_serve(sizes, mistral_format=mistral_format)
@@ -175,9 +175,7 @@ class HubModel:
 
 
 def _meter(arrived: Callable[[int], None]) -> Any:
-    """A stand-in for the library's progress bars that adds up the bytes taken off the network."""
-    lock = threading.Lock()
-    received = 0
+    """A stand-in for the library's progress bars, which hears the bytes taken off the network."""
 
     class Meter(contextlib.nullcontext["Meter"]):
         def __init__(self, total: int | None = None, **_: Any) -> None:
@@ -185,11 +183,7 @@ def _meter(arrived: Callable[[int], None]) -> Any:
             self.total, self.n = total, 0
 
         def update_transfer(self, size: int) -> None:
-            nonlocal received
-            if size > 0:
-                with lock:
-                    received += size
-                    arrived(received)
+            arrived(size)
 
         def __getattr__(self, name: str) -> Callable[..., None]:
             return lambda *_, **__: None  # a bar's other methods only draw
@@ -197,28 +191,49 @@ def _meter(arrived: Callable[[int], None]) -> Any:
     return Meter
 
 
-def _main(name: str, revision: str, *flags: str) -> int:
-    reported_at = 0.0
-
-    def tell(**message: object) -> None:
-        print(json.dumps(message), flush=True)
-
-    def arrived(size: int) -> None:
-        nonlocal reported_at
-        if time.monotonic() - reported_at >= 0.5:
-            reported_at = time.monotonic()
-            tell(bytes=size)
-
-    model = HubModel(
-        name, revision or None, model_files.hub_cache(os.environ), os.environ.get("HF_TOKEN") or None
-    )
+def tell(**message: object) -> None:
+    """Write a line to the agent. A child whose agent is gone stops at once."""
     try:
-        tell(folder=str(model.fetch(arrived, mistral_format="--mistral-format" in flags)))
+        os.write(1, json.dumps(message).encode() + b"\n")
+    except BrokenPipeError:
+        os._exit(1)
+
+
+class ByteCount:
+    """Adds up what several threads receive, and tells the agent a few times a second."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._received = self._told = 0
+        self._told_at = 0.0
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self._received += max(0, size)
+        if time.monotonic() - self._told_at >= 0.25:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._received > self._told:
+                self._told, self._told_at = self._received, time.monotonic()
+                tell(bytes=self._received)
+
+
+def _main() -> None:
+    request = json.load(sys.stdin)
+    cache, token = model_files.hub_cache(os.environ), os.environ.get("HF_TOKEN") or None
+    model = HubModel(request["name"], request["revision"], cache, token)
+    received = ByteCount()
+    try:
+        folder = model.fetch(received.add, mistral_format=request["mistral"])
     except WeightsError as error:
         tell(error=error.message, owner=error.owner)
-        return 1
-    return 0
+    else:
+        received.flush()
+        tell(folder=str(folder))
 
 
 if __name__ == "__main__":
-    os._exit(_main(*sys.argv[1:]))  # after one file has failed, don't wait for the others' threads
+    _main()
+    os._exit(0)  # after one file has failed, don't wait for the others' threads

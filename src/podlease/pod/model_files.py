@@ -3,12 +3,15 @@
 The controller (mirror, local provider) and the pod both decide by these rules.
 """
 
+import hashlib
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
+# A blob's name in the cache: SHA-256 for a large file, git's SHA-1 for a small one.
+DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 _SUPPORT = re.compile(
     r"[^/]+\.(json|txt|py|jinja|model|tiktoken|spm)|tokenizer\.model\.[^/]+"
@@ -101,6 +104,17 @@ def _all_shards(name: str) -> list[str]:
 def is_safe_path(name: str) -> bool:
     """Whether a name from a repository or a bucket stays inside the folder that it is joined to."""
     return "\\" not in name and name.isprintable() and not {"", ".", ".."}.intersection(name.split("/"))
+
+
+def new_digest(like: str, size: int) -> "hashlib._Hash":
+    """A hash of the kind that made `like`, ready for a file of that size."""
+    return hashlib.sha256() if len(like) == 64 else hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+
+
+def blob_name(path: Path) -> str | None:
+    """The digest that the cache files this snapshot entry or blob under."""
+    name = path.readlink().name if path.is_symlink() and path.parent.name != "blobs" else path.name
+    return name if DIGEST.fullmatch(name) else None
 
 
 def repository_folder(model: str) -> str:

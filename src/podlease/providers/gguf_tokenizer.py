@@ -78,7 +78,7 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any])
     def special(role: str) -> list[int]:
         """The tokens in this role, the tokenizer's own first."""
         named = settings.get(f"{role}_token")
-        found = [numbers.get(named.get("content") if isinstance(named, dict) else named)]  # type: ignore[arg-type]
+        found: list[Any] = [numbers.get(named.get("content") if isinstance(named, dict) else named)]
         for source in (_read_if_there(folder / "generation_config.json"), config):
             given = source.get(f"{role}_token_id")
             found += given if isinstance(given, list) else [given]

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -82,12 +83,7 @@ def prepare_model(
         plan = _plan(hub, cache, source)
         llama_server = ensure_program("llama-server", cache, say)
         if plan.to_download:
-            total = _amount(sum(plan.to_download.values()))
-            say(f"Downloading {model} ({total})")
-            report = _now_and_then(say)
-            hub.download(
-                plan.commit, plan.to_download, lambda n: report(f"Downloading: {_amount(n)} of {total}")
-            )
+            _download(hub, plan, say)
         if plan.to_convert:
             _convert_once(model, plan, say)
         if source is None:
@@ -111,10 +107,10 @@ def _plan(hub: HubModel, cache: Path, source: Path | None) -> _Plan:
         try:
             commit, sizes = hub.listing()
             folder = hub.snapshot(commit)
-        except WeightsError as error:
-            if error.owner == "host" and done and (done / _CONVERTED).exists():
+        except WeightsError:
+            if done and (done / _CONVERTED).exists():
                 return _Plan(done.name, done, done / _CONVERTED, {}, [])
-            if error.owner != "host" or (source := hub.cached()) is None:
+            if (source := hub.cached()) is None:
                 raise
     if source is not None:
         folder = source.absolute()
@@ -199,6 +195,22 @@ def _memory_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):
             memory = min(memory, int(Path(limit).read_text()))
     return memory
+
+
+def _download(hub: HubModel, plan: _Plan, say: Callable[[str], None]) -> None:
+    total = _amount(sum(plan.to_download.values()))
+    say(f"Downloading {hub.name} ({total})")
+    report = _now_and_then(say)
+    lock = threading.Lock()
+    received = 0
+
+    def arrived(size: int) -> None:
+        nonlocal received
+        with lock:
+            received += size
+            report(f"Downloading: {_amount(received)} of {total}")
+
+    hub.download(plan.commit, plan.to_download, arrived)
 
 
 def _convert_once(model: str, plan: _Plan, say: Callable[[str], None]) -> None:
