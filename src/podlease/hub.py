@@ -50,25 +50,26 @@ class _Hub:
         # The Hub's own 403 carries a code. One without is a firewall's, and says nothing of the model.
         if status in (401, 404) or (status == 403 and code):
             raise self.refusal(code)
-        if status != 200 or info is None or not isinstance(info.get("siblings"), list):
+        if status != 200 or not isinstance(info, dict) or not isinstance(info.get("siblings"), list):
             raise self.unusable(f"it answered {status}" if status != 200 else "its answer was not a model's")
         commit = info["sha"] if isinstance(info.get("sha"), str) else None
-        files = {
-            entry["rfilename"]: entry["size"] if isinstance(entry.get("size"), int) else 0
-            for entry in info["siblings"]
-            if isinstance(entry, dict) and isinstance(entry.get("rfilename"), str)
-        }
-        # Anyone may list a gated model. Only asking for a file shows whether this token opens it.
         version = quote(commit or self.revision or "main", safe="")
+        files = _sizes(info["siblings"], "rfilename")
+        if not any(files.values()):  # some mirrors give sizes only in the tree
+            _, _, tree = await self.get(f"/api/models/{self.model}/tree/{version}")
+            files |= _sizes(tree, "path") if isinstance(tree, list) else {}
+        # Anyone may list a gated model. Only asking for a file shows whether this token opens it.
         status, code, config = await self.get(f"/{self.model}/resolve/{version}/config.json")
         if status in (401, 403):
             raise self.refusal("GatedRepo")
         if status not in (200, 404):
             raise self.unusable(f"it answered {status} for config.json")
-        return ModelFacts(self.model, commit, config if status == 200 else None, files)
+        return ModelFacts(
+            self.model, commit, config if status == 200 and isinstance(config, dict) else None, files
+        )
 
-    async def get(self, path: str) -> tuple[int, str, dict[str, Any] | None]:
-        """The status, the Hub's error code, and the body if it is a JSON object."""
+    async def get(self, path: str) -> tuple[int, str, Any]:
+        """The status, the Hub's error code, and the body if it is JSON."""
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         body = bytearray()
         # httpx drops the token on a redirect to another host.
@@ -84,7 +85,7 @@ class _Hub:
         except (ValueError, RecursionError):
             data = None
         code = response.headers.get("X-Error-Code", "")
-        return response.status_code, code, data if isinstance(data, dict) else None
+        return response.status_code, code, data
 
     def refusal(self, code: str) -> InputError:
         if code == "RevisionNotFound":
@@ -106,3 +107,11 @@ class _Hub:
 
     def unusable(self, cause: str) -> NetworkError:
         return NetworkError(f"could not ask the Hugging Face Hub about {self.model}: {cause}")
+
+
+def _sizes(entries: list[Any], key: str) -> dict[str, int]:
+    return {
+        entry[key]: entry["size"] if isinstance(entry.get("size"), int) else 0
+        for entry in entries
+        if isinstance(entry, dict) and isinstance(entry.get(key), str) and entry.get("type") != "directory"
+    }

@@ -1,4 +1,4 @@
-"""A loopback stand-in for the Hugging Face Hub. It lists large models and serves their configs, never weights.
+"""A loopback stand-in for the Hugging Face Hub. It lists large models and serves configs, never weights.
 
 with StandInHub() as hub:
     hub.add("acme/huge", config, {"model.safetensors": 10**12}, gated=True)
@@ -57,6 +57,7 @@ class StandInHub:
     def __init__(self):
         self.models = {}
         self.requests = []
+        self.sizes_in_listing = True  # some mirrors give them only in the tree
         self.outage = None  # a status with which to answer everything
         self.add(QWEN, QWEN_CONFIG, QWEN_FILES)
 
@@ -85,7 +86,7 @@ class StandInHub:
         if self.outage:
             return self.outage, {}, {"error": "unavailable"}
         url = urlsplit(target)
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/([^/]+))?", url.path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/([^/]+))?", url.path)
         file = re.fullmatch(r"(/cached)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", url.path)
         if not (listing or file):
             return 404, {}, {"error": "no such route"}
@@ -95,8 +96,10 @@ class StandInHub:
             return _refusal(404 if allowed else 401, "RepoNotFound")
         if unquote(revision or "main") not in ("main", model.commit):
             return _refusal(404, "RevisionNotFound")
+        if listing and "/tree/" in url.path:
+            return 200, {}, [{"type": "file", "path": path, "size": n} for path, n in model.files.items()]
         if listing:
-            sized = "blobs=true" in url.query.lower()
+            sized = self.sizes_in_listing and "blobs=true" in url.query.lower()
             files = [{"rfilename": path} | ({"size": n} if sized else {}) for path, n in model.files.items()]
             return 200, {}, {"id": name, "sha": model.commit, "gated": model.gated, "siblings": files}
         if model.gated and not allowed:

@@ -1,12 +1,12 @@
 """The memory, disk and compute capability that a model needs under vLLM, worked out without its weights."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from podlease.market.serving import Serving, ServingError, read_serving
 from podlease.market.shape import Shape, read_shape, text_config
+from podlease.pod.model_files import files_to_serve, is_weights
 
 VLLM_CAPABILITY = "7.5"
 _BFLOAT16_CAPABILITY = "8.0"
@@ -20,10 +20,6 @@ _SMALLEST_CONTEXT = 2048
 _DTYPES = {"half": "float16", "float": "float32", "fp16": "float16", "bf16": "bfloat16"}
 # Bytes a weight for the methods that can quantise a plain checkpoint while loading it.
 _ON_THE_FLY = {"fp8": 1.0, "ptpc_fp8": 1.0, "experts_int8": 1.0, "bitsandbytes": 0.57}
-_LOADABLE = (".safetensors", ".bin", ".pt", ".pth")  # in vLLM's order of preference
-_OTHER_WEIGHTS = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".ckpt")
-_NOT_WEIGHTS = re.compile(r"training_args|optimizer|scheduler|scaler|rng_state|adapter_")
-_SHARD = re.compile(r"[-_.]\d+(?:-of-(\d+))?(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -67,7 +63,11 @@ def size_model(facts: ModelFacts, vllm_args: Sequence[str], count: int) -> Model
 
     # With --config, the flags that decide the size are in a file that is not read here.
     if not stored or "--config" in serving.unsized_flags:
-        cause = "its flags are in a --config file" if stored else "it lists no safetensors or PyTorch weights"
+        cause = (
+            "its flags are in a --config file"
+            if stored
+            else "the Hub lists no safetensors or PyTorch weights with their sizes"
+        )
         warnings.append(f"Cannot size {facts.id}: {cause}. Set `gpu.memory` to be sure that it fits.")
         return ModelNeeds(None, disk, precision.capability, warnings, False, precision.native_capability)
 
@@ -116,20 +116,10 @@ def _doubts(model: str, shape: Shape, serving: Serving) -> list[str]:
 
 
 def _stored_bytes(files: Mapping[str, int]) -> tuple[int, int]:
-    """The size of one copy of the weights, and of a download. A repository often holds several copies."""
-    rest = sum(size for path, size in files.items() if not path.endswith(_LOADABLE + _OTHER_WEIGHTS))
-    for suffix in _LOADABLE:
-        copies: dict[str, int] = {}
-        for path, size in files.items():
-            if path.endswith(suffix) and "/" not in path and not _NOT_WEIGHTS.match(path):
-                # Shards of one copy share a name but for their number; `consolidated` is another copy.
-                name = _SHARD.sub(r"\1", path)
-                copies[name] = copies.get(name, 0) + size
-        if copies:
-            usual = [size for name, size in copies.items() if re.fullmatch(r"(pytorch_)?model\d*\.\w+", name)]
-            parts = sum(size for name, size in copies.items() if not name.startswith("consolidated"))
-            return max(usual or [parts or max(copies.values())]), sum(copies.values()) + rest
-    return 0, sum(files.values())
+    """The size of the weights and of the whole download, by the rule that picks the files on the pod."""
+    served = files_to_serve(files)
+    weights = [name for name in served if is_weights(name) and not name.endswith(".gguf")]
+    return sum(files[name] for name in weights), sum(files[name] for name in served)
 
 
 class _Precision:
