@@ -46,7 +46,10 @@ def _rows(table: Any, reading: Reading) -> Rows:
         raise reading.error(None, f"two columns are named {twice!r}. Rename one")
     schema = pa.schema([column.with_type(_readable(column.type)) for column in table.schema_arrow])
     used = {name for name in names if reading.uses(name)}
-    at_once = max(1, min(_BATCH_ROWS, _BATCH_BYTES * about.num_rows // max(size, 1)))
+    # A long value that many rows repeat is stored once, so the file's own sizes can be far too low.
+    first = next(table.iter_batches(batch_size=1, use_threads=False), None)
+    row_bytes = max(1, size // max(about.num_rows, 1), first.nbytes if first else 0)
+    at_once = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
     number = 0
     for batch in table.iter_batches(batch_size=at_once, use_threads=False):
         readable = batch if batch.schema == schema else batch.cast(schema, safe=False)
