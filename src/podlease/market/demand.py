@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -43,6 +44,14 @@ class Requirement(BaseModel):
     lenient: bool = False
     # A doubt rather than a certainty: a type that the job names is rented all the same.
     unless_named: bool = False
+
+    @cached_property
+    def node(self) -> Filter:
+        return parse(self.constraint)
+
+    @cached_property
+    def reads_driver(self) -> bool:
+        return any(names.canonical(test.name) == names.CUDA_VERSION for test in comparisons(self.node))
 
 
 class Demand(BaseModel):
@@ -160,7 +169,7 @@ def cuda_floor(node: Filter) -> str | None:
 
 
 def _demand(requirements: list[Requirement], **fields: object) -> Demand:
-    floor = names.highest(*(cuda_floor(parse(requirement.constraint)) for requirement in requirements))
+    floor = names.highest(*(cuda_floor(requirement.node) for requirement in requirements))
     return Demand.model_validate({"requirements": requirements, "min_cuda": floor, **fields})
 
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from podlease.market.gpus import GPU_TYPES, lookup
 
@@ -18,7 +19,12 @@ Labels = Mapping[str, float | None]  # GPU type: its memory label
 
 def find_types(name: str, catalog: Labels | None = None) -> list[str]:
     """The types, of the table and the catalog, that `name` means. A full id means that type alone."""
-    known = _known(catalog)
+    return list(_find(name, tuple(item for item in (catalog or {}).items() if item[0] not in GPU_TYPES)))
+
+
+@lru_cache(maxsize=256)
+def _find(name: str, beyond_table: tuple[tuple[str, float | None], ...]) -> list[str]:
+    known = _known(dict(beyond_table))
     exact = [gpu_type for gpu_type in known if _words(gpu_type, keep=True) == _words(name, keep=True)]
     if exact or len(name) > _LONGEST_NAME:
         return exact

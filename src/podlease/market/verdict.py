@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlease.market import properties as names
-from podlease.market.constraints import Comparison, Filter, parse
+from podlease.market.constraints import Comparison, Filter
 from podlease.market.demand import Demand, Requirement, cuda_floor, labels
 from podlease.market.gpus import is_slice
 from podlease.market.matching import Failure, could_be, failures, truth
@@ -16,6 +16,7 @@ from podlease.messages import GPU_COUNT
 # What only a pod can tell. A catalog may list driver versions, and then those count.
 _ON_THE_POD = frozenset({*names.CLOCKS, names.CUDA_ENABLED, names.CUDA_VERSION})
 _IF_LENIENT = _ON_THE_POD | {names.CAPABILITY, names.VENDOR}
+_NO_GPU = "has no GPU, and the job asks for one"
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,20 @@ def judge(offer: Offer, demand: Demand) -> Verdict:
     # A type's hosts differ in their driver, and a create picks among those at or above the floor.
     allowed = [each for each in offer.cuda_versions if names.highest(each, demand.min_cuda) == each]
     hosts = [{**offer.properties, names.CUDA_VERSION: each} for each in allowed] or [offer.properties]
+    of_type = [each for each in requirements if not each.reads_driver]
+    of_host = [each for each in requirements if each.reads_driver]
 
-    reasons = min((_reasons(offer, requirements, host) for host in reversed(hosts)), key=len)
+    reasons = _reasons(offer, of_type, offer.properties)
+    if _NO_GPU in reasons:
+        return Verdict([_NO_GPU], [])
+    reasons += min((_reasons(offer, of_host, host) for host in reversed(hosts)), key=len)
     reasons += [f"the offer asks for {failure}" for failure in failures(offer.constraints, {})]
     if offer.count > 1 and is_slice(offer.gpu_type or ""):
         reasons.append("MIG slices cannot work together as several GPUs")
     if reasons:
         return Verdict(reasons, [])
-    nodes = [parse(requirement.constraint) for requirement in requirements]
-    open_ = [node for node in nodes if any(truth(node, host) is not True for host in hosts)]
+    open_ = [each.node for each in of_type if truth(each.node, offer.properties) is not True]
+    open_ += [each.node for each in of_host if any(truth(each.node, host) is not True for host in hosts)]
     return Verdict([], list(dict.fromkeys(str(node) for node in open_ if _needs_pod(node))))
 
 
@@ -51,16 +57,18 @@ def _needs_pod(node: Filter) -> bool:
 
 
 def _reasons(offer: Offer, requirements: list[Requirement], host: Mapping[str, Any]) -> list[str]:
+    # A probed machine has told all it can, and the probe learns nothing of an AMD card.
+    settled = offer.measured or host.get(names.VENDOR) == "AMD"
     reasons = []
     for requirement in requirements:
-        node = parse(requirement.constraint)
-        unknown = () if offer.measured else _IF_LENIENT if requirement.lenient else _ON_THE_POD
+        node = requirement.node
+        unknown = () if settled else _IF_LENIENT if requirement.lenient else _ON_THE_POD
         if could_be(True, node, host, unknown):
             continue
         if not (requirement.refusal and isinstance(node, Comparison)):
             reasons.append(str(Failure.of(node, host)))
         elif node.name == GPU_COUNT and GPU_COUNT not in host:
-            return ["has no GPU, and the job asks for one"]
+            reasons.append(_NO_GPU)
         else:
             value = host.get(node.name, "unknown")
             reasons.append(requirement.refusal.format(round(value, 1) if isinstance(value, float) else value))
