@@ -20,6 +20,7 @@ MAX_VALUES = 100_000
 
 Keys = tuple[str | int, ...]
 
+_TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep, which is the limit."
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _JSON_TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"|[\[\]{}]|[^\s,:\[\]{}]+')
 _CONSTANTS = {
@@ -27,7 +28,8 @@ _CONSTANTS = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
-_ODD_INDENT = re.compile(r"^[ \xa0]+", re.MULTILINE)
+_LINE_START = re.compile(r"^[ \xa0]*+(?:-[ \xa0]++)?(?:[\w-]++:[ \xa0]++)?", re.MULTILINE)
+_FENCED = re.compile(r"(\s*+)```\w*+[ \t]*+(\n.*\n)```\s*", re.DOTALL)
 
 
 class Bare(str):
@@ -62,6 +64,8 @@ def read_document(path: Path | str) -> Document:
 
 def parse_document(text: str, name: str) -> Document:
     """`name` is for messages. One that ends in .json holds a text in braces to JSON's own syntax."""
+    if fenced := _FENCED.fullmatch(text):  # pasted from a chat or a README, with its code fence
+        text = fenced[1] + fenced[2]
     builder = _Builder(name)
     for line, event in _json_events(text) if _is_json(text, name) else _yaml_events(text, name):
         builder.take(line, event)
@@ -82,12 +86,12 @@ def is_null(value: object) -> bool:
 
 def _is_json(text: str, name: str) -> bool:
     """YAML parsers trip on some valid JSON (escaped emoji, long keys), so JSON has a path of its own."""
-    if not text.lstrip().startswith(("{", "[")):
+    if not text.lstrip().startswith(("{", "[", "//", "/*")):
         return False
     try:
         json.loads(text, parse_int=str)
     except RecursionError:
-        raise InputError(f"{name}: nested more than {MAX_DEPTH} levels deep, which is the limit.") from None
+        raise InputError(f"{name}: {_TOO_DEEP}") from None
     except json.JSONDecodeError as error:
         if not name.lower().endswith(".json"):
             return False
@@ -116,8 +120,8 @@ def _json_events(text: str) -> Iterator[tuple[int, yaml.Event]]:
 
 
 def _yaml_events(text: str, name: str) -> Iterator[tuple[int, yaml.Event]]:
-    # Text copied from a web page is often indented with no-break spaces.
-    text = _ODD_INDENT.sub(lambda indent: " " * len(indent[0]), text) if "\xa0" in text else text
+    if "\xa0" in text:  # text copied from a web page has no-break spaces where YAML needs plain ones
+        text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
     try:
         for event in yaml.parse(text, Loader=_LOADER):
             yield (event.start_mark.line + 1 if event.start_mark else 1), event
@@ -131,6 +135,8 @@ def _yaml_events(text: str, name: str) -> Iterator[tuple[int, yaml.Event]]:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
+    if "nesting depth" in (error.problem or ""):  # the parser looks ahead, and meets a limit of its own
+        return f"{name}: {_TOO_DEEP}"
     lines = text.rstrip("\n").split("\n")
     mark = error.problem_mark
     # An unclosed quote or bracket, or a key without its colon, shows only further on.
@@ -251,7 +257,7 @@ class _Builder:
         self._values += 1
         self._characters += len(value) if isinstance(value, str) else 0
         if depth > MAX_DEPTH:
-            raise self._error(f"nested more than {MAX_DEPTH} levels deep, which is the limit.")
+            raise self._error(_TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_DOCUMENT_BYTES:
             raise self._error(
                 f"too large: the limit is {MAX_VALUES:,} keys and values, and "

@@ -21,7 +21,7 @@ MAX_SIMULATE_BYTES = 4 * 2**20
 MAX_SECONDS = 30 * 86400
 MAX_ITEMS = 10_000
 
-_SCALAR = ["string", "number", "boolean"]
+SCALAR = ["string", "number", "boolean"]
 _HUB_NAME = r"[A-Za-z0-9_](?:[A-Za-z0-9_.-]{0,94}[A-Za-z0-9_])?"
 _MODEL = re.compile(rf"(?:{_HUB_NAME}/)?{_HUB_NAME}(?:@[A-Za-z0-9_][A-Za-z0-9_./-]{{0,199}})?")
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -96,7 +96,7 @@ def items(value: object, *, split: str | None = None) -> list[Any]:
 
 
 def list_of(description: str, *, split: str | None = None) -> Read:
-    schema = {"type": ["array", *_SCALAR], "items": {"type": _SCALAR}, "maxItems": MAX_ITEMS}
+    schema = {"type": ["array", *SCALAR], "items": {"type": SCALAR}, "maxItems": MAX_ITEMS}
     return Read(lambda value: items(value, split=split), description=description, **schema)
 
 
@@ -178,18 +178,16 @@ def bounded(
     )
 
 
-Line = Annotated[str, Read(line, type=_SCALAR, minLength=1, maxLength=MAX_LINE)]
-Word = Annotated[str, Read(word, type=_SCALAR, minLength=1, maxLength=MAX_LINE)]
-Text = Annotated[str, Read(text, type=_SCALAR, minLength=1, maxLength=MAX_TEXT_BYTES)]
+Line = Annotated[str, Read(line, type=SCALAR, minLength=1, maxLength=MAX_LINE)]
+Word = Annotated[str, Read(word, type=SCALAR, minLength=1, maxLength=MAX_LINE)]
+Text = Annotated[str, Read(text, type=SCALAR, minLength=1, maxLength=MAX_TEXT_BYTES)]
 DocumentText = Annotated[
     str,
     Read(
-        lambda value: text(value, MAX_SIMULATE_BYTES), type=_SCALAR, minLength=1, maxLength=MAX_SIMULATE_BYTES
+        lambda value: text(value, MAX_SIMULATE_BYTES), type=SCALAR, minLength=1, maxLength=MAX_SIMULATE_BYTES
     ),
 ]
-Model = Annotated[
-    str, Read(_model, type=_SCALAR, minLength=1, description="A Hub id, id@revision, or `none`")
-]
+Model = Annotated[str, Read(_model, type=SCALAR, minLength=1, description="A Hub id, id@revision, or `none`")]
 Flag = Annotated[bool, Read(_flag, type=["boolean", "string"])]
 Version = Annotated[str, Read(_version, type=["string", "number"], examples=["12.8"])]
 JsonObject = Annotated[dict[str, Any], Read(_json_object, type="object")]

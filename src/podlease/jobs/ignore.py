@@ -23,6 +23,8 @@ class Rule:
     # pathspec lets a folder's pattern match all that is in it, so `!data/` would bring back data/key.pem
     # after `*.pem`. In git it does not, so the pattern's last part must also match the entry's own name.
     name: Pattern
+    # For the same reason: how many slashes a path has, where the pattern fixes that.
+    depth: int | None
 
 
 def rules_in(folder: Path, base: str) -> list[Rule]:
@@ -38,7 +40,9 @@ def is_ignored(rules: Sequence[Rule], path: str, *, is_folder: bool) -> bool:
     slash = "/" if is_folder else ""
     name = path.rpartition("/")[2] + slash
     for rule in reversed(rules):
-        if rule.name.match_file(name) and rule.path.match_file(path[len(rule.base) :] + slash):
+        inner = path[len(rule.base) :]
+        at_depth = rule.depth in (None, inner.count("/"))
+        if at_depth and rule.name.match_file(name) and rule.path.match_file(inner + slash):
             return rule.ignores
     return False
 
@@ -55,4 +59,7 @@ def _rule(line: str, base: str) -> Rule | None:
         path, name = GitIgnoreSpec.from_lines([pattern, f"/{last}"]).patterns
     except (ValueError, re.error):  # git passes over a malformed pattern too
         return None
-    return Rule(base, not line.startswith("!"), path, name)
+    is_fixed = "/" in pattern.rstrip("/") and "**" not in pattern
+    return Rule(
+        base, not line.startswith("!"), path, name, pattern.strip("/").count("/") if is_fixed else None
+    )

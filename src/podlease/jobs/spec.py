@@ -6,8 +6,16 @@ Validation never touches the disk. What is left out stays None here; `params.res
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import InitErrorDetails
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import CoreSchema, InitErrorDetails
 
 from podlease.jobs import fields, names, units
 from podlease.jobs.document import Keys, is_null
@@ -19,8 +27,8 @@ Engine = Literal["run", "simulate", "batch"]
 ENGINES: tuple[Engine, ...] = ("run", "simulate", "batch")
 Conflicts = Iterator[tuple[Keys, str]]
 
-_SCALAR = ["string", "number", "boolean"]
-_WORDS: dict[str, Any] = {"type": ["array", *_SCALAR], "items": {"type": _SCALAR}}
+_ANNOTATIONS = ("title", "description", "default")
+_WORDS: dict[str, Any] = {"type": ["array", *fields.SCALAR], "items": {"type": fields.SCALAR}}
 
 
 def _one_of(*keys: str) -> dict[str, Any]:
@@ -35,6 +43,17 @@ class Section(BaseModel):
     @classmethod
     def file_keys(cls) -> list[str]:
         return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core)
+        if handler.mode == "validation":
+            null = {"type": "null"}
+            for value in handler.resolve_ref_schema(schema)["properties"].values():
+                if "default" in value and null not in value.get("anyOf", ()):
+                    kinds = {key: value.pop(key) for key in list(value) if key not in _ANNOTATIONS}
+                    value["anyOf"] = [kinds, null]
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -184,6 +203,7 @@ def _env(value: object) -> object:
     return value
 
 
+_Name = str | float | bool
 _Variable = Annotated[str, BeforeValidator(names.variable)]
 
 
@@ -199,9 +219,9 @@ class JobSpec(Section):
     image: fields.Word | None = None
     registry: fields.Word | None = None
     disk: Annotated[float, bounded(units.disk_gb, 1, 100_000, "GB", "100GB")] | None = None
-    gpu: Annotated[
-        GpuSpec, BeforeValidator(_gpu, json_schema_input_type=GpuSpec | str | float | list[str | float])
-    ] = GpuSpec()
+    gpu: Annotated[GpuSpec, BeforeValidator(_gpu, json_schema_input_type=GpuSpec | _Name | list[_Name])] = (
+        GpuSpec()
+    )
     cloud: fields.Cloud | None = None
     countries: Annotated[
         list[Annotated[str, BeforeValidator(names.country)]],
@@ -217,7 +237,7 @@ class JobSpec(Section):
     watchdogs: WatchdogSpec = WatchdogSpec()
     env: Annotated[
         dict[_Variable, Annotated[str, BeforeValidator(fields.exact_text)]],
-        Read(_env, type="object", additionalProperties={"type": _SCALAR}),
+        Read(_env, type="object", additionalProperties={"type": fields.SCALAR}),
     ] = {}
     secrets: Annotated[list[_Variable], fields.list_of("Names of environment variables", split=r"[,\s]")] = []
     files: Annotated[list[fields.Line], fields.list_of("Paths, relative to the job file")] = []

@@ -129,7 +129,7 @@ class _Walk:
         rules = rules + rules_in(folder, base)
         for path in sorted(folder.iterdir()):
             inner = base + path.name
-            is_folder = os.path.isdir(path)  # noqa: PTH112
+            is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises for a link into a closed folder)
             never = is_dotenv(path.name) or path.name == ".git" or inner == OWN_FOLDER
             if never or is_ignored(rules, inner, is_folder=is_folder):
                 self._skip(inner, is_folder)
