@@ -68,6 +68,13 @@ def test_cuda_versions_and_capabilities_compare_as_numbers(name):
     assert evaluate(f"(&({name}=12)({name}=12.*))", {name: "12.0"}) is True
 
 
+def test_a_gpu_figure_given_as_text_is_a_number_or_undefined():
+    assert evaluate(f"({MEMORY}>=40)", {MEMORY: "8"}) is False
+    assert evaluate(f"({MEMORY}>=40)", {MEMORY: "141"}) is True
+    for name in (MEMORY, CUDA_VERSION):
+        assert evaluate(f"({name}>=12)", {name: "N/A"}) is None
+
+
 def test_nested_properties_flatten_and_empty_ones_are_absent():
     nested = {"a": {"@tag": "own", "b.c": {"d": 1}, "none": None, "empty": {}}}
     assert read_properties(nested) == {"a": "own", "a.b.c.d": 1}

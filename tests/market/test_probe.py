@@ -65,9 +65,9 @@ def test_nvml_and_libcuda_give_all_eleven_properties_and_stay_out_of_this_proces
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
-def test_what_nvml_refuses_is_left_out(driver):
+def test_what_nvml_refuses_is_left_out_of_the_json_that_the_module_prints(driver):
     driver(ON_MIG=3, CU_INIT=100)
-    found = probe()
+    found = json.loads(subprocess.check_output([sys.executable, "-m", "podlease.pod.probe"]))
     assert set(names.GAP_35) - set(found) == {names.CUDA_CORES, names.BANDWIDTH}
     assert found[names.CUDA_ENABLED] is False
 
@@ -92,12 +92,6 @@ def test_a_driver_that_kills_its_caller_does_not_kill_the_probe(driver):
 def test_a_driver_that_hangs_does_not_hang_the_probe(driver):
     driver(NVML_INIT="pause()")
     assert probe(step_seconds=0.5) == {}
-
-
-def test_the_module_prints_json(driver):
-    driver()
-    printed = subprocess.run([sys.executable, "-m", "podlease.pod.probe"], capture_output=True, check=True)
-    assert json.loads(printed.stdout)[names.CUDA_CORES] == 16384
 
 
 def test_xml_gives_the_first_gpus_maximum_clocks_and_whole_memory():

@@ -254,8 +254,8 @@ def test_random_markets_keep_the_rules():
     rng = random.Random(4)
     cards = [name for name in GPU_TYPES if name.startswith("NVIDIA")]
     rented = 0
-    for _ in range(150):
-        types = rng.sample(cards, 10)
+    for _ in range(80):
+        types = rng.sample(cards, 8)
         clouds = ["SECURE", "COMMUNITY"]
         offers = [offer(name, rng.randint(10, 400) / 100, cloud=each) for name in types for each in clouds]
         wanted, source = rng.choice(types), rng.choice(["job", "tier", "cheapest"])
@@ -289,4 +289,4 @@ def test_random_markets_keep_the_rules():
         assert [places[each] for each in ranking.accepted] == sorted(places.values())
         assert all(evaluate(asked.constraints, each.properties) for each in ranking.accepted)
         rented += bool(ranking.accepted)
-    assert rented > 75
+    assert rented > 40

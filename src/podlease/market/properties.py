@@ -15,6 +15,7 @@ CLOCKS = tuple(f"{GPU_NODE}.clocks.{clock}.mhz" for clock in ("graphics", "memor
 BANDWIDTH = f"{GPU_NODE}.memory.bandwidth.gib"
 MEMORY = f"{GPU_NODE}.memory.total.gib"
 GAP_35 = (MODEL, CUDA_ENABLED, CUDA_CORES, CUDA_VERSION, CAPABILITY, *CLOCKS, BANDWIDTH, MEMORY)
+NUMERIC = frozenset({CUDA_CORES, *CLOCKS, BANDWIDTH, MEMORY, GPU_COUNT})
 
 # Beside the `gpu` node, like the count. A catalog's MEMORY is the label; a model must fit the real size.
 REAL_MEMORY = "podlease.inf.gpu-memory.gib"

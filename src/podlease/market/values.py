@@ -8,7 +8,7 @@ from decimal import Decimal, InvalidOperation
 from typing import Any
 
 from podlease.market.constraints import Comparison
-from podlease.market.properties import CAPABILITY, CUDA_VERSION, canonical, major_minor
+from podlease.market.properties import CAPABILITY, CUDA_VERSION, NUMERIC, canonical, major_minor
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
@@ -28,9 +28,14 @@ def compare(test: Comparison, offered: object) -> bool | None:
         read = _CASTS[test.cast]
         converted = read(offered)
         return None if converted is None else _ordered(converted, test.operator, read(test.value))
-    is_version = canonical(test.name) in (CUDA_VERSION, CAPABILITY)
-    if is_version and "*" not in test.value and (version := major_minor(offered)):
-        return _ordered(version, test.operator, major_minor(test.value))
+    # In byte order "10.0" is below 8.0, and "N/A" is above every size and version.
+    name = canonical(test.name)
+    if name in (CUDA_VERSION, CAPABILITY) and "*" not in test.value and not isinstance(offered, list):
+        version = major_minor(offered)
+        return None if version is None else _ordered(version, test.operator, major_minor(test.value))
+    if name in NUMERIC and isinstance(offered, str):
+        amount = _decimal(offered)
+        return None if amount is None else _ordered(amount, test.operator, _decimal(test.value))
     if isinstance(offered, list | tuple):
         return test.operator == "=" and _list_has(list(offered), test.value)
     return _scalar(offered, test.operator, test.value)

@@ -35,10 +35,16 @@ def judge(offer: Offer, demand: Demand) -> Verdict:
     of_type = [each for each in requirements if not each.reads_driver]
     of_host = [each for each in requirements if each.reads_driver]
 
+    # Another maker's card, or none at all, fails much else that is not worth saying.
+    if maker := _reasons(
+        offer, [each for each in of_type if names.VENDOR in each.constraint], offer.properties
+    ):
+        return Verdict(maker, [])
     reasons = _reasons(offer, of_type, offer.properties)
     if _NO_GPU in reasons:
         return Verdict([_NO_GPU], [])
-    reasons += min((_reasons(offer, of_host, host) for host in reversed(hosts)), key=len)
+    nearest = min((_reasons(offer, of_host, host) for host in reversed(hosts)), key=len)
+    reasons += nearest
     reasons += [f"the offer asks for {failure}" for failure in failures(offer.constraints, {})]
     if offer.count > 1 and is_slice(offer.gpu_type or ""):
         reasons.append("MIG slices cannot work together as several GPUs")
