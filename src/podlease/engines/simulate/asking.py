@@ -21,13 +21,20 @@ MAX_PROMPT_BYTES = 14_000
 # A chat template's own tokens. Some templates add a system prompt.
 _TEMPLATE_TOKENS = 96
 _MIN_ROOM = 120
+_SHORTEST_TEXT = 12
 
 
 @dataclass(frozen=True)
 class Question:
-    prompt: str
+    # The same for all agents where the document is shown whole, so that the server can reuse its work.
+    background: str
+    request: str
     # Each field of the answer is a text of at most so many characters, or one of a list of values.
     fields: dict[str, int | list[Any]]
+
+    @property
+    def prompt(self) -> str:
+        return f"{self.background}\n\n{self.request}"
 
 
 class NoAnswerError(Exception):
@@ -49,6 +56,8 @@ class Asker:
                 f"the model's context of {context} tokens is too short: a simulation needs {MIN_CONTEXT}. "
                 "Raise --max-model-len in vllm_args"
             )
+        # A small context must still hold a feed, so everyone in it writes less.
+        self.post_characters = max(120, min(400, context // 14))
         self._client = client
         self._context = context
         self._slots = asyncio.Semaphore(AT_ONCE)
@@ -131,6 +140,9 @@ class Asker:
             temperature=0.8,
             top_p=0.95,
             seed=seed,
+            # Keeps a small model from copying its prompt. llama-server reads it, and vLLM ignores it.
+            dry_multiplier=0.8,
+            dry_allowed_length=3,
         )
         self._usage.update(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)
         return answer
@@ -138,7 +150,7 @@ class Asker:
 
 def _limits(question: Question, brevity: int) -> dict[str, int | list[Any]]:
     return {
-        name: max(min(kind, 30), kind // brevity) if isinstance(kind, int) else kind
+        name: max(_SHORTEST_TEXT, kind // brevity) if isinstance(kind, int) else kind
         for name, kind in question.fields.items()
     }
 

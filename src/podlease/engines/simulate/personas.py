@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from podlease.engines.contract import EngineError
 from podlease.engines.simulate.asking import Asker, NoAnswerError, Question
@@ -30,8 +31,7 @@ _PASSES = 3
 
 
 def background(document: str, goal: str) -> str:
-    """How every prompt starts. It is the same for all agents, so that the server can reuse its work."""
-    return f"{document}\n\nThe question: {goal}\n\n"
+    return f"{document}\n\nPeople are debating: {goal}"
 
 
 async def draw_panel(
@@ -45,7 +45,7 @@ async def draw_panel(
     async def draw(agent: int, attempt: int) -> Persona | None:
         persona = None
         try:
-            persona = await _draw(setup, document, asker, agent, attempt, list(panel.values()))
+            persona = await _draw(setup, document, asker, agent, attempt)
         except NoAnswerError as error:
             errors[agent] = str(error)
         on_drawn(int(attempt == 0))
@@ -73,9 +73,7 @@ def _same(one: Persona, other: Persona) -> bool:
     return one.name.casefold() == other.name.casefold() or alike(one.concern, other.concern)
 
 
-async def _draw(
-    setup: Setup, document: Document, asker: Asker, agent: int, attempt: int, others: list[Persona]
-) -> Persona:
+async def _draw(setup: Setup, document: Document, asker: Asker, agent: int, attempt: int) -> Persona:
     rng = setup.rng("persona", agent, attempt)
     angle = ANGLES[(agent - 1) % len(ANGLES)]
     age = rng.randint(19, 74)
@@ -84,14 +82,17 @@ async def _draw(
     def compose(room: int) -> Question:
         goal = clip(setup.goal, room // 4)
         excerpt = document.excerpt(room * 3 // 4 - size(goal), about=goal, reading=agent - 1)
-        prompt = (
-            f"{background(excerpt, goal)}"
-            f"Invent one person, not named above, who is {age} years old and {angle}. "
-            "Write in the question's language. Answer in JSON with "
-            f'"name" (a first name starting with {initial}, and a surname), '
-            '"job" (two or three words) and "concern" (one sentence on how it affects them).'
+        request = (
+            f"You are a new character, aged {age}, who {angle}. Introduce yourself in JSON, in the debate's "
+            f'language: "name" (starting with {initial}), "job", and "concern" (one short sentence, '
+            'starting with "I").'
         )
-        return Question(prompt, {"name": 30, "job": 50, "concern": 180})
+        fields: dict[str, int | list[Any]] = {
+            "name": 30,
+            "job": 40,
+            "concern": asker.post_characters * 3 // 4,
+        }
+        return Question(background(excerpt, goal), request, fields)
 
     values, _ = await asker.ask(compose, rng)
     return Persona(agent, values["name"], age, values["job"], values["concern"], angle)

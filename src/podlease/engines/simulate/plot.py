@@ -21,7 +21,7 @@ def stance_plot(rounds: Sequence[Round], agents: int) -> str:
     bottom = _MEAN_TOP + _MEAN_HEIGHT
     parts = [_rule(_TOP + _HEIGHT * (1 - share), f"{share:.0%}") for share in (0, 0.5, 1)]
     parts += [_rule(_mean_y(score), label) for score, label in ((2, "+2"), (0, "0"), (-2, "−2"))]
-    parts.append(f'<text x="0" y="{_MEAN_TOP - 12}">Mean, from strongly oppose (−2) to support (+2)</text>')
+    parts.append(f'<text x="0" y="{_MEAN_TOP - 12}">Mean (+2 is strongly support)</text>')
     step = next(step for step in _round_numbers() if len(rounds) / step <= _MOST_LABELS)
     means = []
     for finished in rounds:

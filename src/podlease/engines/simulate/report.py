@@ -61,7 +61,7 @@ def _outcome(rounds: Sequence[Round]) -> str:
     def split(finished: Round) -> str:
         scores = [post.score for post in finished.posts]
         support, oppose = sum(score > 0 for score in scores), sum(score < 0 for score in scores)
-        return f"{support} in support, {oppose} opposed, {scores.count(0)} undecided"
+        return f"{support}&nbsp;in support, {oppose}&nbsp;opposed, {scores.count(0)}&nbsp;undecided"
 
     heard = [finished for finished in rounds if finished.posts]
     if not heard:

@@ -13,7 +13,6 @@ from podlease.engines.simulate.text import alike, clip, size
 FEED_POSTS = 6
 FEED_ROUNDS = 3
 MEMORY_POSTS = 3
-POST_CHARACTERS = 280
 # Below this a quoted post says too little to be worth showing.
 _SHORTEST_QUOTE = 120
 
@@ -38,12 +37,14 @@ async def take_turn(
     own_ids = {post.id for post in own}
 
     def label(post: Post) -> str:
-        author = people[post.agent]
-        return f"{author.name}, {author.role}" + (", replying to you" if post.reply_to in own_ids else "")
+        return people[post.agent].name + (", to you" if post.reply_to in own_ids else "")
 
     def compose(room: int) -> Question:
         goal = clip(setup.goal, room // 6)
-        who = clip(f"{persona.name}, {persona.age}, {persona.role}. {persona.concern}", room // 5)
+        who = clip(
+            f"{persona.name}, {persona.age}, {persona.role}, who {persona.angle}. {persona.concern}",
+            room // 4,
+        )
         memory = _memory(own, room // 6)
         quotes = _quotes([f"{label(post)}: {post.text}" for post in feed], room // 3)
         excerpt = document.excerpt(
@@ -51,21 +52,19 @@ async def take_turn(
             about=" ".join([goal, who, *quotes[:1]]),
             reading=number * setup.agents + persona.id - 1,
         )
-        prompt = background(excerpt, goal)
-        fields: dict[str, int | list[Any]] = {}
+        fields: dict[str, int | list[Any]] = {"stance": list(STANCES), "post": asker.post_characters}
+        heard = reply = ""
         if quotes:
-            prompt += (
-                "Others posted:\n" + "".join(f"{n}. {quote}\n" for n, quote in enumerate(quotes, 1)) + "\n"
-            )
-            fields["reply_to"] = list(range(len(quotes) + 1))
-        prompt += (
-            f"{memory}You are {who} You are someone who {persona.angle}.\n"
-            "Say what you think now, and why, in one or two new sentences in the question's language. "
-            "Answer in JSON with "
-            + ('"reply_to" (the number of the post you answer, or 0), ' if quotes else "")
-            + f'"post" and "stance" ({", ".join(STANCES)}).'
+            heard = "Others said:\n" + "".join(f"{n}. {quote}\n" for n, quote in enumerate(quotes, 1)) + "\n"
+            reply = '"reply_to" (the number you answer, or 0), '
+            fields = {"reply_to": list(range(len(quotes) + 1)), **fields}
+        request = (
+            f"{memory}{heard}You are {who}\n"
+            f'Answer in JSON: {reply}"stance" (support or oppose, perhaps strongly, or undecided) and "post" '
+            f"(your own new argument, under {asker.post_characters // 8} words, in the debate's language). "
+            "How would it change your life?"
         )
-        return Question(prompt, {**fields, "post": POST_CHARACTERS, "stance": list(STANCES)})
+        return Question(background(excerpt, goal), request, fields)
 
     seen = [*feed, *own[-MEMORY_POSTS:]]
     values, question = await asker.ask(
@@ -93,4 +92,4 @@ def _memory(own: Sequence[Post], room: int) -> str:
     stances = [stance for stance, _ in groupby(post.stance for post in own)][-4:]
     quotes = _quotes([post.text for post in reversed(own[-MEMORY_POSTS:])], room)
     lines = "".join(f"- {quote}\n" for quote in reversed(quotes))
-    return f"You posted before:\n{lines}Your stance so far: {', then '.join(stances)}.\n\n"
+    return f"You said before:\n{lines}Your stance was: {', then '.join(stances)}.\n\n"
