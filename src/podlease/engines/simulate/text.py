@@ -1,6 +1,7 @@
 """Measuring, cutting and comparing text in any script. Sizes are UTF-8 bytes, which bound tokens."""
 
 import re
+from functools import lru_cache
 
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _TERM = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[\u0900-\u0dff])+)")
@@ -40,6 +41,10 @@ def terms(text: str) -> set[str]:
     return found
 
 
+# Every persona is compared with every other.
+_remembered_terms = lru_cache(maxsize=4096)(terms)
+
+
 def alike(one: str, other: str) -> bool:
-    ours, theirs = terms(one), terms(other)
+    ours, theirs = _remembered_terms(one), _remembered_terms(other)
     return one == other or len(ours & theirs) > 0.8 * len(ours | theirs)
