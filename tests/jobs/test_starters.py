@@ -1,7 +1,10 @@
+import asyncio
 import json
+import sys
 
 import pytest
 import typer
+from support.standin_model import StandinModel
 from typer.testing import CliRunner
 
 from podlease.cli.starter import init
@@ -47,3 +50,22 @@ def test_init_writes_nothing_if_one_file_is_in_the_way(tmp_path):
 def test_an_unknown_starter_gets_the_choices(tmp_path):
     with pytest.raises(InputError, match="simulate, batch, run"):
         run_init("train", "--dir", str(tmp_path))
+
+
+async def test_the_run_starter_keeps_the_engine_contract(tmp_path):
+    run_init("run", "--dir", str(tmp_path))
+    async with StandinModel() as model:
+        environ = {
+            "OPENAI_BASE_URL": model.url,
+            "OPENAI_API_KEY": "key",
+            "PODLEASE_MODEL": "org/model",
+            "PODLEASE_OUTPUT_DIR": str(tmp_path),
+        }
+        script = await asyncio.create_subprocess_exec(
+            sys.executable, "ask.py", cwd=tmp_path, env=environ, stdout=asyncio.subprocess.PIPE
+        )
+        printed, _ = await script.communicate()
+    assert (script.returncode, printed.split()[-1]) == (0, b"progress=3/3")
+    answers = [json.loads(line)["answer"] for line in (tmp_path / "answers.jsonl").read_text().splitlines()]
+    assert len(answers) == 3
+    assert all(answers)
