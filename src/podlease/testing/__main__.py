@@ -95,9 +95,6 @@ def _print_bill(emulator: Emulator) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
     try:
         pod_env = model_maker(load_settings().cache)
         with serve(
@@ -107,6 +104,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             path=options.path,
             pod_env=pod_env,
         ) as emulator:
+            stop = threading.Event()
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, lambda *_: stop.set())
             for name, value in emulator.env.items():
                 print(f"export {name}={shlex.quote(value)}", flush=True)
             print(

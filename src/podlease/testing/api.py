@@ -16,6 +16,8 @@ from podlease.testing.pods import ACTIONS, Pod, timestamp
 from podlease.testing.quota import Quota
 
 HANG_SECONDS = 900
+# Hours of long listings would fill the memory, so larger answers are left out of the record.
+_KEPT_ANSWER_BYTES = 32_768
 
 
 @dataclass
@@ -87,7 +89,9 @@ class Api:
             else:
                 response = self._answer(call, target, request, own, 0.0)
             response.headers.update(headers)
-        record.response, record.status = response, response.status_code
+        record.status = response.status_code
+        if int(response.headers.get("Content-Length", 0)) <= _KEPT_ANSWER_BYTES:
+            record.response = response
         return response
 
     async def _fail(self, failure: Failure, request: httpx.Request) -> httpx.Response:

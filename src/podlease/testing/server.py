@@ -39,10 +39,12 @@ def serve(
     for entry in path:
         if not Path(entry).is_dir():
             raise InputError(f"{entry} is not a folder, so it cannot go on the pods' PATH")
+    if not 0 <= port <= 65535:
+        raise InputError(f"cannot listen on port {port}. Choose one up to 65535, or 0 for any")
     with ExitStack() as stack:
         try:
             listener = stack.enter_context(socket.create_server(("127.0.0.1", port), backlog=1024))
-        except (OSError, OverflowError) as error:
+        except OSError as error:
             raise InputError(f"cannot listen on port {port}: {error}. Choose another, or 0 for any") from None
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         folder = folder or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="podlease-emulator-")))
