@@ -220,7 +220,7 @@ def _pull(snapshot: Path, files: list[RemoteFile], retry_waits: Sequence[float])
 
 
 def _fill(drafts: list[_Draft], reader: _Reader, blobs: Path) -> None:
-    needed = sum(draft.end_of(start) - start for draft in drafts for start in draft.wanted())
+    needed = sum(max(0, draft.remote.size - len(draft.done) * _PIECE_BYTES) for draft in drafts)
     if needed > (free := shutil.disk_usage(blobs).free):
         raise OSError(f"the model needs {needed / 1e9:.1f} GB more, and {free / 1e9:.1f} GB is free")
     # Neither pool is waited for: after a failure the process ends, and its threads with it.

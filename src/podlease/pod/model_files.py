@@ -47,8 +47,8 @@ def choose_gguf(names: Iterable[str]) -> list[str]:
     """One quantisation's file, or its parts in order."""
 
     def preference(name: str) -> int:
-        words = re.split(r"[-./]", name.upper())
-        return next((i for i, known in enumerate(_QUANTISATIONS) if known in words), len(_QUANTISATIONS))
+        found = (re.search(rf"(?<![A-Z]){known}[-./]", name.upper()) for known in _QUANTISATIONS)
+        return next((place for place, match in enumerate(found) if match), len(_QUANTISATIONS))
 
     models = sorted(
         name for name in names if name.endswith(".gguf") and not re.search("mmproj|imatrix", name)

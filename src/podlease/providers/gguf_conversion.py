@@ -21,6 +21,11 @@ from podlease.providers.gguf_tokenizer import UnconvertibleError
 _STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _F32, _F16, _Q8_0 = (gguf.GGMLQuantizationType[name] for name in ("F32", "F16", "Q8_0"))
 _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_ROPE_SETTINGS: dict[str, tuple[str, ...]] = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
 _VALUES_AT_ONCE = 2**22
 
 
@@ -61,8 +66,9 @@ def check_config(config: dict[str, Any]) -> None:
         raise UnconvertibleError(f"its activation is {config['hidden_act']}, not silu")
     if config.get("rope_interleaved") or config.get("partial_rotary_factor", 1) != 1:
         raise UnconvertibleError("its RoPE layout is not Llama's")
-    if (scaling := _rope(config)["rope_type"]) not in ("default", "linear", "llama3"):
-        raise UnconvertibleError(f"its RoPE scaling ({scaling}) can't be converted")
+    rope = _rope(config)
+    if (needed := _ROPE_SETTINGS.get(rope["rope_type"])) is None or not all(map(rope.get, needed)):
+        raise UnconvertibleError(f"its RoPE scaling ({rope['rope_type']}) can't be converted")
     if absent := [key for key in _SIZES if not isinstance(config.get(key), int)]:
         raise UnconvertibleError(f"its config.json lacks {absent[0]}")
 
