@@ -39,8 +39,8 @@ def check_request(schema, request):
     parameters = {p["name"]: p for p in (resolved(schema, p) for p in operation.get("parameters", ()))}
     for name, text in request.url.params.items():
         node = resolved(schema, parameters[name]["schema"])
-        value = text.split(",") if node["type"] == "array" else int(text) if text.isdigit() else text
-        assert problems(schema, node, value) == []
+        read = {"array": lambda listed: listed.split(","), "integer": int, "string": str}[node["type"]]
+        assert problems(schema, node, read(text)) == []
     if "requestBody" in operation:
         node = operation["requestBody"]["content"][request.headers["Content-Type"]]["schema"]
         assert problems(schema, node, json.loads(request.content)) == []
