@@ -12,3 +12,5 @@ os.environ.update(
     MINIO_UPDATE="off",
     DO_NOT_TRACK="1",
 )
+
+pytest_plugins = ["support.cli"]

@@ -1,1 +1,49 @@
-"""Run an LLM job on a GPU pod rented for that job alone."""
+"""Run an LLM job on a GPU pod rented for that job alone, and never leave a pod billing."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from podlease.errors import (
+    CommandError,
+    HostError,
+    InputError,
+    JobError,
+    NetworkError,
+    NotFoundError,
+    PodleaseError,
+    ReleaseUnconfirmedError,
+    SupersededError,
+)
+
+if TYPE_CHECKING:
+    from podlease.client import Client, run
+    from podlease.jobs.job import Event, Job
+    from podlease.jobs.spec import JobSpec
+
+__all__ = [
+    "Client",
+    "CommandError",
+    "Event",
+    "HostError",
+    "InputError",
+    "Job",
+    "JobError",
+    "JobSpec",
+    "NetworkError",
+    "NotFoundError",
+    "PodleaseError",
+    "ReleaseUnconfirmedError",
+    "SupersededError",
+    "run",
+]
+
+# Imported on first use, so that `podlease --help` and a pod's start stay quick.
+_HOMES = {"Client": "client", "run": "client", "Event": "jobs.job", "Job": "jobs.job", "JobSpec": "jobs.spec"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"podlease.{_HOMES[name]}"), name)
+    if name in ("market", "providers"):
+        return importlib.import_module(f"podlease.{name}")
+    raise AttributeError(f"module 'podlease' has no attribute {name!r}")

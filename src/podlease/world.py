@@ -27,7 +27,7 @@ class World:
         return self.rng.randbytes(size).hex()
 
     def http(self) -> httpx.AsyncClient:
-        """A client for the caller to close. Bound each call with `asyncio.timeout`: it holds in virtual time."""
+        """A client for the caller to close. Bound calls with `asyncio.timeout`, for virtual time."""
         return httpx.AsyncClient(
             transport=self.transport,
             headers={"User-Agent": USER_AGENT},

@@ -1,0 +1,69 @@
+"""The command line. Commands import what they need when they run, so that `--help` stays quick."""
+
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from podlease.cli import jobs, market, planning, reap, running, starter, tiers, weights
+from podlease.cli.common import CANCELLED, exit_code_of, say
+
+app = typer.Typer(
+    name="podlease",
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    add_completion=False,
+    no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for command in (
+    *(starter.init, planning.plan, running.run, running.attach),
+    *(jobs.jobs, jobs.status, jobs.logs, jobs.cancel, jobs.exec_, jobs.fetch),
+    *(planning.offers, market.probe, market.match, reap.reap),
+):
+    app.command(command.__name__.rstrip("_"))(command)
+app.add_typer(tiers.app, name="tiers")
+app.add_typer(weights.app, name="weights")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from podlease.messages import VERSION
+
+        typer.echo(f"podlease {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _podlease(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run an LLM job on a GPU pod rented for that job alone, and never leave a pod billing."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    from podlease.errors import PodleaseError
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    for stream in (sys.stdout, sys.stderr):  # a job's text must not fail on a terminal that can't show it
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    try:
+        app()
+    except PodleaseError as error:
+        say("\n".join([str(error), *getattr(error, "__notes__", ())]))
+        sys.exit(exit_code_of(error))
+    except KeyboardInterrupt:
+        sys.exit(CANCELLED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

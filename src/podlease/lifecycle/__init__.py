@@ -1,0 +1,1 @@
+"""A job's story, its steps, the watchdogs and the reaper."""

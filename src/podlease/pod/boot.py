@@ -196,7 +196,7 @@ class Boot:
         with contextlib.suppress(Exception), connection, connection.makefile("rb") as stream:
             connection.settimeout(20)
             method, path, _ = stream.readline(4096).decode().split()
-            headers = {}
+            headers: dict[str, str] = {}
             while (line := stream.readline(16384).decode("latin-1").strip()) and len(headers) < 200:
                 name, _, value = line.partition(":")
                 headers[name.lower()] = value.strip()
@@ -268,7 +268,9 @@ class Boot:
             import ensurepip
 
             for wheel in Path(ensurepip.__file__).parent.glob("_bundled/pip-*.whl"):
-                installers.append([sys.executable, f"{wheel}/pip", "install", "--no-cache-dir"])
+                installers.append(
+                    [sys.executable, f"{wheel}/pip", "install", "--no-cache-dir", "--no-compile"]
+                )
         said = []
         for installer in installers:
             with subprocess.Popen(

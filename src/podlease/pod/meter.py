@@ -34,7 +34,7 @@ class Meter:
     async def start(self, port: int) -> None:
         self._upstream = f"http://127.0.0.1:{port}"
         self._session = aiohttp.ClientSession(
-            # Model servers close an idle connection after 5 s, and one closed as it is reused looks like a failure.
+            # Model servers close idle connections after 5 s. One closed as it is reused would count as failed.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=2),
             timeout=aiohttp.ClientTimeout(total=None),
             cookie_jar=aiohttp.DummyCookieJar(),

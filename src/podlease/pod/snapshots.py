@@ -45,7 +45,7 @@ def _stamp(path: str) -> Stamp | None:
 
 
 def open_for_writing(folder: Path) -> dict[str, int]:
-    """The files under `folder` that the pod's processes hold open for writing, with their flags. Linux only."""
+    """Files under `folder` that the pod's processes have open for writing, with flags. Linux only."""
     found, prefix = {}, f"{folder.resolve()}/"
     for pid in boot.descendants(os.getppid()):
         with contextlib.suppress(OSError):
@@ -118,11 +118,11 @@ class Snapshots:
                 torn = False
                 for name, stamp in tree.items():
                     flags, by_lines = writing.get(name), name.endswith(_LINE_FILES)
-                    # A database stays open all along, and is whole when its program reports progress.
-                    if flags is None or (at_progress and flags & os.O_RDWR and not by_lines):
+                    # A database or a binary log stays open all along, and is whole at a progress line.
+                    if flags is None or (at_progress and flags & (os.O_RDWR | os.O_APPEND) and not by_lines):
                         files[name] = self._copy(name, stamp, headway, may_grow=by_lines)
                         torn = torn or files[name] is None
-                    elif by_lines or flags & os.O_APPEND:
+                    elif by_lines or (flags & os.O_APPEND and name.endswith(".txt")):
                         files[name] = self._copy(name, _whole_lines(stamp), headway, may_grow=True)
                     else:
                         files[name] = None
@@ -138,7 +138,7 @@ class Snapshots:
                 if name.startswith(CHECKPOINT) and (name in cut_short or name.endswith(".tmp")):
                     files[name] = None
                     continue
-                # Something that the engine left running may still be writing. Then a copy is the best there is.
+                # If something that the engine left running still writes, a copy is the best there is.
                 files[name] = self._copy(name, stamp, headway, link=True) or self._copy(
                     name, stamp, headway, regardless=True
                 )

@@ -53,7 +53,7 @@ class Work:
         if order.bucket is not None:
             from podlease.pod.backup import Backup
 
-            self._backup = Backup(order.bucket, self.snapshots, journal, tenure.renew)
+            self._backup = Backup(order.bucket, self.snapshots, journal, self._headway("collect"))
 
     def env(self) -> dict[str, str]:
         env = self._space.job_env(self.order)
@@ -97,7 +97,10 @@ class Work:
                 await self._ending
                 for task in tasks:
                     task.cancel()
-        await self._finish(await self._ending)
+        async with asyncio.TaskGroup() as group:
+            pulses = group.create_task(self._keep_pulsing())
+            await self._finish(await self._ending)
+            pulses.cancel()
 
     async def _guarded(self, part: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -221,6 +224,11 @@ class Work:
                 chunks = self._meter.chunks if self._meter else 0
                 self._pulse()
 
+    async def _keep_pulsing(self) -> None:
+        while True:
+            await asyncio.sleep(self.order.pulse_seconds)
+            self._pulse()
+
     def _pulse(self) -> None:
         counts = self._meter.drain() if self._meter else {}
         if self._active or any(counts.values()):
@@ -333,7 +341,7 @@ class Work:
             nonlocal last
             if time.monotonic() - last > 0.5:
                 last = time.monotonic()
-                loop.call_soon_threadsafe(self._tenure.renew)
+                loop.call_soon_threadsafe(self._headway("collect"))
 
         return made
 

@@ -4,10 +4,18 @@ from podlease.errors import InputError
 from podlease.providers.base import GPUProvider
 from podlease.providers.instance import GPUInstance, GPUProviderConfig
 from podlease.providers.local import LocalProvider
+from podlease.providers.runpod import RunPodProvider
 from podlease.settings import Settings, load_settings
 from podlease.world import World
 
-__all__ = ["GPUInstance", "GPUProvider", "GPUProviderConfig", "LocalProvider", "get_provider"]
+__all__ = [
+    "GPUInstance",
+    "GPUProvider",
+    "GPUProviderConfig",
+    "LocalProvider",
+    "RunPodProvider",
+    "get_provider",
+]
 
 
 def get_provider(
@@ -18,4 +26,6 @@ def get_provider(
     name = (name or settings.provider).strip().lower()
     if name == LocalProvider.name:
         return LocalProvider(settings, world=world)
+    if name == RunPodProvider.name:
+        return RunPodProvider(settings=settings, world=world)
     raise InputError(f"There is no provider named {name!r}. Choose `local` or `runpod`.")

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import hashlib
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from typing import Any, TypeVar, cast
 
@@ -23,9 +23,7 @@ _PIECE_SECONDS = 95.0  # just under the proxy's own limit
 _MAX_ANSWER_BYTES = 128 * 2**20
 
 
-@functools.cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def parse(kind: type[T], body: bytes) -> T:
@@ -61,7 +59,7 @@ class Agent:
         return parse(HostReport, await self._call("GET", "/host", seconds=_PIECE_SECONDS))
 
     async def order(self, order: Order) -> list[str]:
-        """Give the pod its work, unless it has it. Returns the digests of the archives that it still lacks."""
+        """Give the pod its work, unless it has it. Gives the digests of the archives that it lacks."""
         return parse(list[str], await self._call("PUT", "/order", asdict(order)))
 
     async def uploaded(self, digest: str) -> int:

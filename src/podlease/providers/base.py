@@ -1,4 +1,4 @@
-"""The seam to whoever rents pods. A new provider supplies `offers`, `create`, `list_instances` and `delete`."""
+"""The seam to whoever rents pods. A provider supplies `offers`, `create`, `list_instances` and `delete`."""
 
 import asyncio
 import contextlib
@@ -29,6 +29,9 @@ class GPUProvider(ABC):
     rents: ClassVar[bool] = True
     # Whether a pod that exists can be missing from listings, and answer 404, for a moment.
     lags: ClassVar[bool] = True
+    # Tells one account from another, without giving its key away. One account's listing says nothing
+    # about another's pods.
+    account = ""
 
     def __init__(self, *, world: World | None = None, pod_prefix: str = "fishcloud-sim") -> None:
         self.world = world or World()
@@ -57,7 +60,7 @@ class GPUProvider(ABC):
         """Ask once for a pod's deletion. False if the provider knows no such pod; else `NetworkError`."""
 
     async def room_to_create(self) -> None:  # noqa: B027
-        """Wait until the next `create` can be sent at once. Nothing is at stake yet, so it can be cancelled."""
+        """Wait until the next `create` can be sent at once. A cancel here leaves nothing behind."""
 
     async def system_log(self, instance_id: str) -> list[str]:
         """The last lines of the host's log: the only witness when a container never starts."""
@@ -95,7 +98,7 @@ class GPUProvider(ABC):
         """Delete a pod and confirm that it is gone, or raise `ReleaseUnconfirmedError`. Safe to repeat."""
         lease = self._lease_of(instance_id)
         # Creates that were answered unclearly on the way may have left pods too.
-        strays = [self._own.leases[each] for each in sorted(self._own.over)]
+        strays = [self._own.leases[each] for each in sorted(self._own.unanswered)]
         if lease is None:
             lease = Lease(self.world.token(), "", None, None, 0, {}, 0, 0, "timeout", pod_id=instance_id)
         leases = [lease, *(stray for stray in strays if stray is not lease)]

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+# The end reason of a lease whose create got no clear answer, and whose pod had not shown in time.
+UNANSWERED = "unanswered"
+
 
 @dataclass
 class Lease:
@@ -25,12 +28,17 @@ class Lease:
     # The provider's API has shown the pod, so from now on its absence means that it is gone.
     listed: bool = False
     ready_at: float | None = None
+    # The latest that its pod can have billed until, where that is known to be before the confirmation.
+    ended_at: float | None = None
 
 
 class Ledger(Protocol):
     """`open` and `releasing` commit an intent, and raise `SupersededError` if the job has another driver."""
 
     epoch: int
+
+    def current(self) -> Lease | None:
+        """The lease that an earlier driver opened and did not give up."""
 
     def open(self, lease: Lease) -> None: ...
 
@@ -58,7 +66,10 @@ class MemoryLedger:
 
     def __init__(self) -> None:
         self.leases: dict[str, Lease] = {}
-        self.over: set[str] = set()
+        self.unanswered: set[str] = set()
+
+    def current(self) -> Lease | None:
+        return None
 
     def open(self, lease: Lease) -> None:
         self.leases[lease.id] = lease
@@ -67,12 +78,13 @@ class MemoryLedger:
 
     def close(self, lease: Lease) -> None:
         self.leases.pop(lease.id, None)
-        self.over.discard(lease.id)
+        self.unanswered.discard(lease.id)
 
     discard = close
 
     def releasing(self, lease: Lease, reason: str) -> None:
-        self.over.add(lease.id)
+        if reason == UNANSWERED:
+            self.unanswered.add(lease.id)
 
     def budget_left(self) -> float | None:
         return None

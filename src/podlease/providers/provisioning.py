@@ -28,7 +28,7 @@ from podlease.providers.instance import (
     GPUProviderConfig,
     PodRequest,
 )
-from podlease.providers.ledger import Lease, Ledger
+from podlease.providers.ledger import UNANSWERED, Lease, Ledger
 from podlease.providers.listing import LISTING_SECONDS
 from podlease.providers.release import absence_proves, bind, pods_of
 from podlease.world import first_of, monotonic, uninterrupted
@@ -65,15 +65,14 @@ class Provisioning:
         # An offer that billed more than it asked, or landed in another country, would do so again.
         self._misled: set[tuple[str | None, str | None]] = set()
 
-    async def run(self, lease: Lease | None = None) -> GPUInstance:
-        """Rent a pod, or carry on with a `lease` that an earlier driver opened."""
+    async def run(self) -> GPUInstance:
         try:
-            if lease is not None:
+            if (lease := self._ledger.current()) is not None:
                 self._open.append(lease)
                 found = lease.pod_id is not None or await self._search(lease)
                 lease = lease if found and await self._acceptable(lease) else None
             lease = lease or await self._rent()
-            await self.wait_until_ready(lease)
+            await self._wait_until_ready(lease)
             return self._provider.ready_instance(lease)
         except (SupersededError, NetworkError):  # the next driver, or the next try, finds the leases
             raise
@@ -165,7 +164,7 @@ class Provisioning:
             if lease.pod_id is not None:
                 return True
             if last:
-                self._ledger.releasing(lease, "unanswered")
+                self._ledger.releasing(lease, UNANSWERED)
                 return False
             await asyncio.sleep(max(0, min(2, until - monotonic())))
 
@@ -241,10 +240,25 @@ class Provisioning:
             data_centers=(places or offer.data_centers) if steer else (),
         )
 
-    async def wait_until_ready(self, lease: Lease) -> None:
+    async def _wait_until_ready(self, lease: Lease) -> None:
         await first_of(self._until_agent_answers(lease), self._until_pod_fails(lease))
+        if self._config.countries and lease.ready_at is None:
+            await self._check_place(lease)
         lease.ready_at = lease.ready_at or self._now()
         self._ledger.update(lease)
+
+    async def _check_place(self, lease: Lease) -> None:
+        """A create's answer need not say where the pod is, so this is asked again before any upload."""
+        for _ in range(0 if lease.data_center or not self._provider.rents else 8):
+            with contextlib.suppress(NetworkError):
+                if pods := (await self._provider.listing.fresh()).of_lease(lease.id):
+                    bind(lease, pods[0])
+            if lease.data_center:
+                break
+            await asyncio.sleep(LISTING_SECONDS)
+        if not await self._in_countries(lease):
+            place = lease.data_center or "an unknown data center"
+            raise HostError("bad_host", f"Pod {lease.pod_id} is in {place}, not known to be in `countries`.")
 
     async def _until_agent_answers(self, lease: Lease) -> None:
         agent, config = Agent(self._provider.http, lease, self._ledger.epoch), self._config
@@ -299,7 +313,7 @@ class Provisioning:
 
 
 async def _with_grace(create: Coroutine[Any, Any, None]) -> None:
-    """On a cancel, give a create in flight a moment to answer: that saves minutes of searching for its pod."""
+    """On a cancel, let a create in flight answer if it is quick: that saves a long search for its pod."""
     task = asyncio.ensure_future(create)
     try:
         await asyncio.shield(task)

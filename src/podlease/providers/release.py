@@ -7,6 +7,7 @@ from podlease.errors import InputError, JobError, NetworkError, ReleaseUnconfirm
 from podlease.providers.instance import GPUInstance
 from podlease.providers.ledger import Lease, Ledger
 from podlease.providers.listing import Listing
+from podlease.world import monotonic
 
 if TYPE_CHECKING:
     from podlease.providers.base import GPUProvider
@@ -51,8 +52,7 @@ async def try_release(provider: "GPUProvider", lease: Lease, ledger: Ledger, del
     failure = None
     if lease.pod_id is not None and lease.pod_id not in deleted:
         try:
-            if await provider.delete(lease.pod_id):
-                deleted.add(lease.pod_id)
+            await _delete(provider, lease, lease.pod_id, deleted)
         except NetworkError as error:  # it may have worked all the same, or the pod may have ended itself
             failure = error
     for _ in range(2):
@@ -67,9 +67,14 @@ async def try_release(provider: "GPUProvider", lease: Lease, ledger: Ledger, del
         if not pods:
             break
         for pod in pods:
-            if await provider.delete(pod.instance_id):
-                deleted.add(pod.instance_id)
+            await _delete(provider, lease, pod.instance_id, deleted)
     return False
+
+
+async def _delete(provider: "GPUProvider", lease: Lease, pod_id: str, deleted: set[str]) -> None:
+    if await provider.delete(pod_id):
+        deleted.add(pod_id)
+        lease.ended_at = provider.world.now()
 
 
 async def release(provider: "GPUProvider", lease: Lease, ledger: Ledger, reason: str) -> None:
@@ -77,6 +82,7 @@ async def release(provider: "GPUProvider", lease: Lease, ledger: Ledger, reason:
     deleted: set[str] = set()
     pause, waited, problem = 0.25, 0.0, "it is still listed"
     while True:
+        began = monotonic()
         try:
             if await try_release(provider, lease, ledger, deleted):
                 return
@@ -92,7 +98,8 @@ async def release(provider: "GPUProvider", lease: Lease, ledger: Ledger, reason:
                 "or delete it in the provider's console."
             )
         await asyncio.sleep(pause)
-        waited += 0 if searching else pause
+        # Bounded, since time that this process spent suspended was no wait for the provider.
+        waited += 0 if searching else min(monotonic() - began, PATIENCE_SECONDS / 2)
         pause = min(pause * 2, 5)
 
 

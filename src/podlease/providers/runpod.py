@@ -1,5 +1,6 @@
 """Pods rented from RunPod."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
@@ -45,6 +46,7 @@ class RunPodProvider(GPUProvider):
             raise InputError("The RunPod API key has a space or a character that no key has. Copy it again.")
         super().__init__(world=world, pod_prefix=settings.pod_prefix)
         self._key = key
+        self.account = hashlib.sha256(f"{settings.runpod_api_url} {key}".encode()).hexdigest()[:16]
         self._proxy_url = settings.runpod_proxy_url.replace("{port}", str(AGENT_PORT))
         self._api = RunPodApi(lambda: self.http, settings.runpod_api_url, key)
         self._catalog = Catalog(self._api, self.name)

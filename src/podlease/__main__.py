@@ -1,0 +1,3 @@
+from podlease.cli import main
+
+main()

@@ -1,0 +1,15 @@
+"""What the command line and the Python API talk to: this machine, or a server."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from podlease.backends.base import Backend
+from podlease.settings import Settings
+
+
+@contextlib.asynccontextmanager
+async def open_backend(settings: Settings) -> AsyncIterator[Backend]:
+    from podlease.backends.direct import open_direct
+
+    async with open_direct(settings) as backend:
+        yield backend

@@ -1,0 +1,66 @@
+"""What can be asked about jobs, wherever they run."""
+
+from collections.abc import AsyncIterator, Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from podlease.jobs.file import JobFile
+from podlease.jobs.job import Artifact, Event, Job
+from podlease.jobs.tiers import ModelRouting
+from podlease.market.ranking import Ranking
+from podlease.messages import CommandOutput
+
+if TYPE_CHECKING:
+    from podlease.lifecycle.planning import Plan
+
+
+class Backend(Protocol):
+    async def plan(
+        self,
+        job_file: JobFile,
+        *,
+        provider: str | None = None,
+        resume: int | None = None,
+        detach: bool = False,
+    ) -> "Plan":
+        """Check and pack a job, renting nothing."""
+
+    async def submit(self, job_file: JobFile, plan: "Plan") -> int:
+        """Store the job that was planned last."""
+
+    async def drive(self, job_id: int, *, detach: bool = False) -> None:
+        """See the job to its end. Cancelling this cancels the job, and still waits for its release."""
+
+    async def job(self, job_id: int) -> Job: ...
+
+    async def refresh(self, job_id: int) -> None:
+        """If nobody drives the job, record what has become of it."""
+
+    async def jobs(
+        self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50
+    ) -> list[Job]: ...
+
+    async def events(
+        self, job_id: int, after: int = 0, *, kinds: Collection[str] | None = None
+    ) -> list[Event]:
+        """The next page of events. Empty when there are no more for now."""
+
+    async def cancel(self, job_id: int) -> None:
+        """Returns once the job has ended."""
+
+    def exec(self, job_id: int, command: str | list[str]) -> AsyncIterator[CommandOutput]: ...
+
+    def read(self, job_id: int, artifact: Artifact, offset: int) -> AsyncIterator[bytes]: ...
+
+    def out_dir(self, job: Job, chosen: Path | None) -> Path:
+        """Where the job's artifacts go: the folder chosen, or else one for that job."""
+
+    async def offers(
+        self, provider: str | None, where: str | None, count: int, countries: Sequence[str]
+    ) -> Ranking: ...
+
+    async def routings(self) -> list[ModelRouting]: ...
+
+    async def set_routing(self, routing: ModelRouting) -> None: ...
+
+    async def delete_routing(self, tier: str) -> None: ...

@@ -1,0 +1,73 @@
+"""What commands share: options, exit codes, and ways to speak."""
+
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from podlease.errors import InputError, PodleaseError, ReleaseUnconfirmedError
+
+if TYPE_CHECKING:
+    from podlease.backends.base import Backend
+
+T = TypeVar("T")
+
+FAILED, BAD_INPUT, UNCONFIRMED, CANCELLED = 1, 2, 3, 130
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+JobId = Annotated[int, typer.Argument(metavar="ID", help="The job's number.")]
+Provider = Annotated[
+    str | None, typer.Option(metavar="P", help="`local` or `runpod`. Default: PODLEASE_PROVIDER, or `local`.")
+]
+
+_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def exit_code_of(error: PodleaseError) -> int:
+    if isinstance(error, ReleaseUnconfirmedError):
+        return UNCONFIRMED
+    return BAD_INPUT if isinstance(error, InputError) else FAILED
+
+
+def plain(text: str) -> str:
+    """Text from a pod or a user, with nothing left in it that would steer a terminal."""
+    return _CONTROL.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def say(text: str) -> None:
+    """Progress and errors. A closed terminal is no reason to abandon a pod."""
+    with contextlib.suppress(OSError):
+        print(plain(text), file=sys.stderr, flush=True)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2), flush=True)
+
+
+def on_terminal() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def confirm(question: str) -> bool:
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def with_backend(work: Callable[["Backend"], Awaitable[T]]) -> T:
+    import asyncio
+
+    from podlease.backends import open_backend
+    from podlease.settings import load_settings
+
+    async def main() -> T:
+        async with open_backend(load_settings()) as backend:
+            return await work(backend)
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise typer.Exit(CANCELLED) from None

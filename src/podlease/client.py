@@ -1,0 +1,217 @@
+"""podlease from Python. Every call blocks, and works inside a running event loop too, as in a notebook."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from podlease.backends import following, open_backend
+from podlease.backends.base import Backend
+from podlease.errors import CommandError
+from podlease.jobs.file import JobFile, load_job_file
+from podlease.jobs.job import Event, Job
+from podlease.jobs.spec import JobSpec
+from podlease.settings import Settings, load_settings
+
+T = TypeVar("T")
+PathLike = str | os.PathLike[str]
+JobSource = JobSpec | Mapping[str, Any] | PathLike
+
+
+class Client:
+    """Talks to the server at `url` or PODLEASE_URL, and otherwise runs jobs in this process."""
+
+    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+        given = {name: value for name, value in (("url", url), ("token", token)) if value is not None}
+        self._settings: Settings = load_settings().model_copy(update=given)
+
+    def run(
+        self,
+        spec_or_path: JobSource,
+        *,
+        provider: str | None = None,
+        out: PathLike | None = None,
+        replace: bool = False,
+        resume: int | None = None,
+        on_event: Callable[[Event], None] | None = None,
+    ) -> Job:
+        """Run a job to its end, and put its artifacts in `out`. A job that failed is returned, not raised.
+
+        Raises `InputError` before anything is rented, and `ReleaseUnconfirmedError` if a pod may still bill.
+        An interrupt cancels the job, and is raised once the pod is released.
+        """
+        job_file = _job_file(spec_or_path)
+        following.check_out_dir(_path(out))
+
+        async def work(backend: Backend) -> Job:
+            job_id = await backend.submit(
+                job_file, await backend.plan(job_file, provider=provider, resume=resume)
+            )
+            return await _see_through(backend, job_id, _path(out), replace, on_event)
+
+        return self._call(work)
+
+    def submit(
+        self, spec_or_path: JobSource, *, provider: str | None = None, resume: int | None = None
+    ) -> Job:
+        """Start a job and leave it running. Without a server, it needs a bucket or a `hold`."""
+        job_file = _job_file(spec_or_path)
+
+        async def work(backend: Backend) -> Job:
+            plan = await backend.plan(job_file, provider=provider, resume=resume, detach=True)
+            job_id = await backend.submit(job_file, plan)
+            await backend.drive(job_id, detach=True)
+            return await _released(backend, job_id)
+
+        return self._call(work)
+
+    def attach(
+        self,
+        job_id: int,
+        *,
+        out: PathLike | None = None,
+        replace: bool = False,
+        on_event: Callable[[Event], None] | None = None,
+    ) -> Job:
+        """See a job that has been started to its end, as `run` does."""
+        return self._call(lambda backend: _see_through(backend, job_id, _path(out), replace, on_event))
+
+    def status(self, job_id: int) -> Job:
+        async def work(backend: Backend) -> Job:
+            await backend.refresh(job_id)
+            return await backend.job(job_id)
+
+        return self._call(work)
+
+    def jobs(self, *, before: int | None = None, limit: int = 50) -> list[Job]:
+        """Newest first, without their artifacts. `before` is the last id of the previous page."""
+        return self._call(lambda backend: backend.jobs(before=before, limit=limit))
+
+    def logs(self, job_id: int) -> str:
+        """What `setup` and the engine have printed so far."""
+
+        async def work(backend: Backend) -> str:
+            await backend.job(job_id)
+            events = following.stream(backend, job_id, ["log"], follow=False)
+            return "".join([e.data["text"] async for e in events if e.data["source"] in ("setup", "engine")])
+
+        return self._call(work)
+
+    def cancel(self, job_id: int) -> Job:
+        async def work(backend: Backend) -> Job:
+            await backend.cancel(job_id)
+            return await _released(backend, job_id)
+
+        return self._call(work)
+
+    def exec(self, job_id: int, command: str | list[str]) -> str:
+        """Run a command on the job's pod, and give its output. Raises `CommandError` unless it exits with 0."""
+
+        async def work(backend: Backend) -> str:
+            pieces = [piece async for piece in backend.exec(job_id, command)]
+            output = "".join(piece.text for piece in pieces)
+            if pieces[-1].exit_code:
+                raise CommandError(pieces[-1].exit_code, output)
+            return output
+
+        return self._call(work)
+
+    def fetch(self, job_id: int, *, out: PathLike | None = None, replace: bool = False) -> Path:
+        """Put an ended job's artifacts in a folder, and give that folder."""
+
+        async def work(backend: Backend) -> Path:
+            await backend.refresh(job_id)
+            return await following.fetch(backend, await backend.job(job_id), _path(out), replace=replace)
+
+        return self._call(work)
+
+    def _call(self, work: Callable[[Backend], Awaitable[T]]) -> T:
+        """Run on a loop in a thread of its own, and pass each interrupt on to it as a cancel."""
+        started: concurrent.futures.Future[asyncio.Task[Any]] = concurrent.futures.Future()
+        ended: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        async def main() -> T:
+            task = asyncio.current_task()
+            assert task is not None
+            started.set_result(task)
+            async with open_backend(self._settings) as backend:
+                return await work(backend)
+
+        def serve() -> None:
+            try:
+                ended.set_result(asyncio.run(main()))
+            except BaseException as error:
+                ended.set_exception(error)
+
+        threading.Thread(target=serve, name="podlease").start()
+        interrupt: KeyboardInterrupt | None = None
+        while not ended.done():
+            try:
+                concurrent.futures.wait([ended], timeout=1)
+            except KeyboardInterrupt as error:
+                interrupt, task = error, started.result()
+                with contextlib.suppress(RuntimeError):  # the loop has just closed
+                    task.get_loop().call_soon_threadsafe(task.cancel)
+        if interrupt is not None:
+            raise interrupt
+        return ended.result()
+
+
+def run(
+    spec_or_path: JobSource,
+    *,
+    provider: str | None = None,
+    out: PathLike | None = None,
+    replace: bool = False,
+    resume: int | None = None,
+    on_event: Callable[[Event], None] | None = None,
+) -> Job:
+    """Run a job file, a mapping of its fields or a `JobSpec`. See `Client.run`."""
+    return Client().run(
+        spec_or_path, provider=provider, out=out, replace=replace, resume=resume, on_event=on_event
+    )
+
+
+async def _see_through(
+    backend: Backend, job_id: int, out: Path | None, replace: bool, on_event: Callable[[Event], None] | None
+) -> Job:
+    async def show(events: list[Event]) -> None:
+        for event in events if on_event is not None else ():
+            await asyncio.to_thread(on_event, event)  # type: ignore[arg-type]
+
+    backend.out_dir(await backend.job(job_id), out)
+    try:
+        async with (
+            contextlib.nullcontext() if on_event is None else following.showing(backend, job_id, 0, show)
+        ):
+            await backend.drive(job_id)
+    finally:
+        job = await backend.job(job_id)
+        try:
+            if job.ended:
+                job = job.model_copy(
+                    update={"out_dir": str(await following.fetch(backend, job, out, replace=replace))}
+                )
+        finally:
+            following.require_released(job)
+    return job
+
+
+async def _released(backend: Backend, job_id: int) -> Job:
+    job = await backend.job(job_id)
+    following.require_released(job)
+    return job
+
+
+def _job_file(source: JobSource) -> JobFile:
+    if isinstance(source, JobSpec | Mapping):
+        return JobFile.of(source, Path.cwd())
+    return load_job_file(Path(source))
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)

@@ -1,0 +1,47 @@
+"""How long a job's pods may live, and so the most that it can cost. Times are in seconds."""
+
+from collections.abc import Sequence
+
+from podlease.jobs.params import SimParams
+from podlease.store.records import LeaseRecord
+
+# For weights, `setup` and the model's start. What they take beyond it comes out of the run's time.
+START_UP_SECONDS = 1800
+
+
+def run_left(params: SimParams, leases: Sequence[LeaseRecord]) -> float:
+    return params.timeout - sum(lease.run_seconds for lease in leases)
+
+
+def grace(params: SimParams) -> float:
+    """How long a pod that nobody attends outlives its run. A `hold` that the job sets is kept in full."""
+    return min(max(params.timeout / 10, 30), 300) + (params.hold if params.hold_set else 0)
+
+
+def pod_seconds(params: SimParams, run_seconds: float) -> float:
+    """The ceiling on one pod's life."""
+    return params.watchdogs.boot + START_UP_SECONDS + run_seconds + grace(params)
+
+
+def worst_case(params: SimParams, price_per_hour: float) -> float:
+    """USD, if every pod that the job may have lives to its deadline."""
+    seconds = params.timeout + (params.watchdogs.swaps + 1) * pod_seconds(params, 0)
+    cost = seconds * price_per_hour / 3600
+    return cost if params.budget is None else min(cost, params.budget)
+
+
+def may_have_ended_itself(params: SimParams, lease: LeaseRecord, now: float, *, in_touch: bool) -> bool:
+    """Whether a pod that is gone had cause to delete itself. If not, its host lost it.
+
+    `in_touch` is for a driver that was polling the pod, whose last word may be one poll old.
+    """
+    silence = now - (lease.heard_at or lease.ready_at or lease.asked_at)
+    unattended = silence - (15 if in_touch else 0)
+    return (
+        now >= lease.deadline
+        or silence >= params.watchdogs.lease
+        or (
+            lease.ordered
+            and unattended >= min(params.hold, params.timeout - lease.run_seconds + grace(params))
+        )
+    )

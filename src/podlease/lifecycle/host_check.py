@@ -1,0 +1,19 @@
+"""What must be true of a host before anything is downloaded to it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from podlease.market.agreement import breaches
+from podlease.messages import HostReport
+
+
+def host_problems(report: HostReport, agreement: Mapping[str, Any], needs_bytes: int) -> list[str]:
+    problems = breaches(agreement, report.properties)
+    if report.free_disk_bytes < needs_bytes:
+        free, needed = report.free_disk_bytes / 1e9, needs_bytes / 1e9
+        problems.append(f"the pod has {free:.1f} GB of free disk, and the job needs {needed:.1f}")
+    if report.api_error is not None:
+        problems.append(
+            f"the pod can't reach the API that it would delete itself through ({report.api_error[:300]})"
+        )
+    return problems

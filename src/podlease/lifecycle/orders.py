@@ -1,0 +1,92 @@
+"""What a job asks of its provider, and what it tells its pod."""
+
+from collections.abc import Mapping, Sequence
+
+from podlease.errors import InputError, JobError, NetworkError
+from podlease.jobs.job import HOST_REASONS
+from podlease.lifecycle import allowance
+from podlease.lifecycle.context import Context
+from podlease.messages import ModelOrder, Order, UploadGrant
+from podlease.providers import GPUProviderConfig
+from podlease.store.records import Brief, LeaseRecord
+
+# A presigned request outlasts its pod by this much, for clocks that disagree.
+GRANT_SLACK_SECONDS = 3600
+
+
+def provider_config(job_id: int, brief: Brief, leases: Sequence[LeaseRecord]) -> GPUProviderConfig:
+    params = brief.params
+    duds = [lease for lease in leases if lease.end_reason in HOST_REASONS]
+    # Another data center is tried first. A type that has failed twice, or in no known place, goes last.
+    doubted = [dud.gpu_type for dud in duds]
+    doubted = [dud.gpu_type for dud in duds if dud.data_center is None or doubted.count(dud.gpu_type) > 1]
+    return GPUProviderConfig(
+        gpu_type=params.tier_gpu_type,
+        docker_image=params.image,
+        max_cost_per_hour_usd=params.max_price,
+        timeout_seconds=allowance.pod_seconds(params, allowance.run_left(params, leases)),
+        job_id=job_id,
+        cloud_type=params.cloud,
+        disk_gb=brief.disk_gb,
+        registry=params.registry,
+        countries=tuple(params.countries),
+        wait_for_stock_seconds=params.wait_for_stock,
+        boot_seconds=params.watchdogs.boot,
+        lease_seconds=params.watchdogs.lease,
+        hold_seconds=params.hold,
+        demand=brief.demand,
+        avoid_gpu_types=tuple(filter(None, doubted)),
+        exclude_gpu_types=tuple(dud.gpu_type for dud in duds if dud.gpu_type and dud.gpu_type_at_fault),
+        avoid_data_centers=tuple(dud.data_center for dud in duds if dud.data_center),
+    )
+
+
+async def order_for(
+    context: Context,
+    brief: Brief,
+    secrets: Mapping[str, str],
+    *,
+    run_seconds: float,
+    restore: str | None,
+    bucket: UploadGrant | None,
+    valid_for: float,
+) -> Order:
+    params, windows = brief.params, brief.params.watchdogs
+    if unset := [name for name in params.secrets if name not in secrets]:
+        raise JobError(
+            "secret_missing", f"A pod needs {', '.join(unset)}, which this controller was not given."
+        )
+    return Order(
+        engine=params.engine,
+        command=params.command,
+        engine_config=params.engine_config,
+        setup=params.setup,
+        env={**params.env, "CUDA_VISIBLE_DEVICES": ""} if params.gpu.none else params.env,
+        secrets={name: secrets[name] for name in params.secrets},
+        model=await _model_order(context, brief, valid_for),
+        inputs=brief.inputs_sha256,
+        restore=restore,
+        model_needs_inputs=brief.model_needs_inputs,
+        run_seconds=run_seconds,
+        grace_seconds=allowance.grace(params),
+        pulse_seconds=max(
+            0.1, min(5, min(windows.stuck, windows.lease, windows.boot, windows.llm_window) / 6)
+        ),
+        bucket=bucket,
+    )
+
+
+async def _model_order(context: Context, brief: Brief, valid_for: float) -> ModelOrder | None:
+    params = brief.params
+    if params.model is None:
+        return None
+    asked = (params.model, params.revision, params.vllm_args)
+    if context.mirror is None:
+        return ModelOrder(*asked, mirror_note="no bucket is set (MINIO_ENDPOINT), so there is no mirror")
+    from podlease.storage.mirror import MirrorGapError, locate
+
+    try:
+        mirrored = await locate(context.mirror, params.model, params.revision, seconds=valid_for)
+    except (MirrorGapError, NetworkError, InputError) as gap:
+        return ModelOrder(*asked, mirror_note=str(gap))
+    return ModelOrder(*asked, commit=mirrored.commit, mirror=mirrored.files)

@@ -1,0 +1,264 @@
+"""The steps of a job's story, for one driver. All that a step knows comes from the database and storage."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+
+from podlease.errors import (
+    FaultError,
+    HostError,
+    JobError,
+    NetworkError,
+    NotFoundError,
+    PodRestartedError,
+    ReleaseUnconfirmedError,
+    SupersededError,
+)
+from podlease.jobs.job import HOST_REASONS
+from podlease.lifecycle import allowance, orders, watchdogs
+from podlease.lifecycle.context import Context
+from podlease.lifecycle.feed import Feed
+from podlease.lifecycle.host_check import host_problems
+from podlease.lifecycle.ledger import SqlLedger, lease_of
+from podlease.lifecycle.link import LEASE_EXPIRED, Link
+from podlease.lifecycle.results import Results
+from podlease.lifecycle.story import CANCELLED
+from podlease.lifecycle.transfer import send
+from podlease.lifecycle.watch import Watch
+from podlease.messages import Result, Terms
+from podlease.providers.ledger import UNANSWERED
+from podlease.providers.release import try_release
+from podlease.storage.archive import job_prefix
+from podlease.storage.export import DamagedError
+from podlease.storage.folder import read_file
+from podlease.store.records import LeaseRecord, NewEvent
+from podlease.world import first_of
+
+# How long a pod that is being given up may take to answer.
+SALVAGE_PATIENCE_SECONDS = 10
+_STRAY_POLL_SECONDS = 5
+
+
+class JobSteps:
+    """A `NetworkError` from a step means that the database or storage is out: run the step again."""
+
+    def __init__(self, context: Context, job_id: int, epoch: int, secrets: Mapping[str, str]) -> None:
+        self._context, self._store, self._id, self._secrets = context, context.store, job_id, secrets
+        job = self._store.job(job_id)
+        self._key = job.key
+        self._brief = self._store.brief(job_id)
+        self._params = self._brief.params
+        self._provider = context.provider(job.provider)
+        self.ledger = SqlLedger(self._store, job_id, epoch, self._params.budget)
+        self.results = Results(context, job, self._brief, self.ledger)
+
+    async def plan(self) -> Result | None:
+        job = self._store.job(self._id)
+        if job.epoch != self.ledger.fence or job.ended:
+            raise SupersededError(f"Another controller has taken job {self._id}.")
+        if job.verdict is not None:
+            return Result(**job.verdict)
+        if (result := await self.results.finished()) is not None:
+            return result
+        if job.cancel_asked_at is not None:
+            raise JobError("cancelled", str(CANCELLED.message))
+        return None
+
+    async def acquire(self) -> None:
+        leases = self._store.leases(self._id)
+        if leases and leases[-1].state == "open":
+            link = self._link()
+            if link.lease.ready_at is not None:
+                health = await link.call(link.agent.health)
+                if health.stage == "agent":
+                    return
+            elif link.lease.pod_id is not None:
+                await link.ask_provider()
+        else:
+            await self._clear_the_way(leases)
+            self._status("provisioning")
+        config = orders.provider_config(self._id, self._brief, self._store.leases(self._id))
+        await first_of(self._provider.provision(config, self.ledger), self._hunt_strays())
+
+    async def check_host(self) -> None:
+        link = self._link()
+        if link.record.checked:
+            return
+        self._status("starting")
+        report = await link.call(link.agent.host)
+        problems = host_problems(report, link.record.agreement, self._brief.needs_bytes)
+        # A pod that the API has answered for can't be one that is too new to be listed.
+        listed = {"listed": True} if report.api_status == 200 else {}
+        measured = {name: value for name, value in report.properties.items() if len(f"{name}{value}") < 300}
+        self._update(link, measured=dict(list(measured.items())[:100]), checked=not problems, **listed)
+        if problems:
+            raise HostError("bad_host", f"The host failed its check: {'; '.join(problems)}.")
+        if report.api_status == 401:
+            self.ledger.note("The API refused the pod's own key, so the pod may be unable to delete itself.")
+
+    async def start(self) -> None:
+        link = self._link()
+        health = await link.call(link.agent.health)
+        await link.call(lambda: link.agent.set_terms(self._terms(link)))
+        if health.disk_id != link.record.disk_id:
+            restarts = []
+            if link.record.ordered:
+                self.ledger.note("The pod restarted without its disk. Resuming from the last snapshot.")
+                restarts = [
+                    NewEvent("phase", {"name": "restart", "state": "start"}, self._now(), link.lease.id, 0)
+                ]
+            fresh = {"disk_id": health.disk_id[:64], "cursor": 0, "loaded": False, "pod_now": None}
+            self._store.add_pod_events(self._id, self.ledger.fence, link.lease.id, restarts, **fresh)
+        elif link.record.loaded:
+            return
+        try:
+            await link.attend(self._load(link))
+        except (DamagedError, NotFoundError) as error:
+            raise JobError("storage_damaged", str(error)) from error
+        self._update(link, loaded=True, heard_at=self._now())
+
+    async def watch(self) -> None:
+        await first_of(self._watch(self._link()).until_finished(), self._hunt_strays())
+
+    async def collect(self) -> Result:
+        self._status("collecting")
+        link = self._link()
+        return await link.attend(self.results.collect(link))
+
+    async def salvage(self, result: Result) -> Result:
+        with contextlib.suppress(NetworkError):
+            if (finished := await self.results.finished()) is not None:
+                return finished
+        if result.reason in ("pod_lost", "pod_unreachable", "lease_expired"):
+            return result
+        with contextlib.suppress(FaultError, PodRestartedError):
+            link = self._link()
+            link.patience = SALVAGE_PATIENCE_SECONDS
+            if link.record.ordered:
+                link.check_deadline()
+                self._status("collecting")
+                await link.call(lambda: link.agent.stop(result))
+                await self._watch(link).until_finished(stopping=True)
+                return await link.attend(self.results.collect(link))
+        return result
+
+    async def may_swap(self, fault: Result) -> bool:
+        earlier = self._swaps(self._store.leases(self._id)[:-1])
+        if fault.reason == "stuck" and "stuck" in earlier:  # twice is the job's doing, not the hosts'
+            return False
+        return len(earlier) < self._params.watchdogs.swaps
+
+    async def release(self, result: Result, *, final: bool) -> bool:
+        if final:
+            self._store.update_job(self._id, self.ledger.fence, verdict=asdict(result))
+        records, reason = self._store.leases(self._id), result.reason or "completed"
+        if records:
+            at_fault = result.owner == "gpu_type"
+            self.ledger.releasing(lease_of(records[-1]), reason, result.message, gpu_type_at_fault=at_fault)
+        if not final:
+            self.ledger.note(f"Replacing the pod ({reason}): {result.message}")
+        # A request that never showed a pod can't hold a swap up: such a pod gets no work.
+        unclosed = [each for each in records if each.state != "closed" and (final or each.pod_id is not None)]
+        return await self._release(unclosed, reason)
+
+    async def close(self, result: Result) -> None:
+        await self.results.close(result)
+
+    async def _release(self, records: list[LeaseRecord], reason: str) -> bool:
+        leases = [replace(lease_of(record), ended_at=self.results.gone_by(record)) for record in records]
+        try:
+            await self._provider.release(leases, self.ledger, reason)
+        except ReleaseUnconfirmedError as error:
+            self.ledger.note(str(error))
+            return False
+        return True
+
+    async def _clear_the_way(self, leases: list[LeaseRecord]) -> None:
+        """Refuse a further pod where an earlier driver, or the reaper, would not have rented one."""
+        if leases and leases[-1].end_reason == "lease_expired":
+            raise JobError("lease_expired", LEASE_EXPIRED.format(job_id=self._id))
+        if len(self._swaps(leases)) > self._params.watchdogs.swaps:
+            raise JobError(
+                leases[-1].end_reason or "bad_host", leases[-1].end_message or "No swaps are left."
+            )
+        if allowance.run_left(self._params, leases) <= 0:
+            raise JobError("timeout", "The job's timeout ran out on its earlier pods.")
+        unconfirmed = [lease for lease in leases if lease.state != "closed" and lease.pod_id is not None]
+        if not await self._release(unconfirmed, "replaced"):
+            raise JobError(unconfirmed[-1].end_reason or "bad_host", "An earlier pod may still be alive.")
+
+    async def _hunt_strays(self) -> None:
+        """Delete the pods that unanswered requests turn out to have made. Runs until cancelled."""
+        while True:
+            await asyncio.sleep(_STRAY_POLL_SECONDS)
+            with contextlib.suppress(NetworkError, JobError):
+                leases = self._store.leases(self._id)
+                strays = [
+                    each for each in leases if each.state == "releasing" and each.end_reason == UNANSWERED
+                ]
+                for stray in strays:
+                    await try_release(self._provider, lease_of(stray), self.ledger, set())
+                if not strays and leases and leases[-1].ready_at is not None:
+                    await asyncio.Event().wait()
+
+    async def _load(self, link: Link) -> None:
+        archive, prefix = self._context.archive, self.results.prefix(link.record)
+        kept, restore = await self.results.kept(), archive.spool(prefix) / f"restore-{self.ledger.epoch}.tar"
+        valid_for = link.lease.deadline - self._now() + orders.GRANT_SLACK_SECONDS
+        order = await orders.order_for(
+            self._context,
+            self._brief,
+            self._secrets,
+            run_seconds=allowance.run_left(self._params, self._store.leases(self._id)),
+            restore=await archive.pack(kept, restore) if kept is not None and kept.files else None,
+            bucket=archive.bucket.grant(prefix, valid_for) if archive.bucket else None,
+            valid_for=valid_for,
+        )
+        self._update(link, ordered=True)
+        missing = await link.call(lambda: link.agent.order(order))
+        inputs = functools.partial(archive.stream, f"{job_prefix(self._key)}inputs.tar")
+        for digest, read in ((order.inputs, inputs), (order.restore, functools.partial(read_file, restore))):
+            if digest is not None and digest in missing:
+                await send(link, digest, read)
+        restore.unlink(missing_ok=True)
+
+    def _watch(self, link: Link) -> Watch:
+        earlier = self._store.leases(self._id)[:-1]
+        swaps = self._swaps(earlier)
+        return Watch(
+            link,
+            Feed(self._store, self.ledger, link.record),
+            self.results,
+            self._params.watchdogs if self._provider.rents else watchdogs.for_local(self._params.watchdogs),
+            run_seconds=allowance.run_left(self._params, earlier),
+            swap_if_slow="slow_pod" not in swaps and len(swaps) < self._params.watchdogs.swaps,
+            note=self.ledger.note,
+            set_status=self._status,
+        )
+
+    def _link(self) -> Link:
+        leases = self._store.leases(self._id)
+        if not leases or leases[-1].state != "open":
+            if leases and leases[-1].end_reason == "lease_expired":
+                raise JobError("lease_expired", LEASE_EXPIRED.format(job_id=self._id))
+            raise HostError("pod_lost", "The job's pod has been released.")
+        return Link(self._provider, self.ledger, leases[-1], self._params)
+
+    def _terms(self, link: Link) -> Terms:
+        lease, params = link.lease, self._params
+        return Terms(lease.deadline - self._now(), lease.deadline_limit, params.watchdogs.lease, params.hold)
+
+    @staticmethod
+    def _swaps(leases: list[LeaseRecord]) -> list[str | None]:
+        return [lease.end_reason for lease in leases if lease.end_reason in HOST_REASONS]
+
+    def _update(self, link: Link, **values: object) -> None:
+        self._store.update_lease(self._id, self.ledger.fence, link.lease.id, **values)
+
+    def _status(self, status: str) -> None:
+        self._store.set_status(self._id, self.ledger.fence, status)
+
+    def _now(self) -> float:
+        return self._context.world.now()
