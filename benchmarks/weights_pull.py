@@ -111,6 +111,7 @@ def main():
         parser.add_argument(flag, type=int, default=default)
     options = parser.parse_args()
     results = {"podlease, verified": [], "s5cmd, unverified": [], "s5cmd, then verified": []}
+    hashing = []
     with running_minio() as minio, tempfile.TemporaryDirectory() as scratch:
         target, bucket_env = Path(scratch, "cache"), minio.new_bucket()
         write_model(target / SNAPSHOT, options.mib, options.shards)
@@ -127,6 +128,7 @@ def main():
                 os.sync()
                 seconds, memory = measure(**commands[name])
                 checking = check(target / SNAPSHOT, files)
+                hashing.append(checking)
                 results[name].append((seconds, memory))
                 if name.startswith("s5cmd"):
                     results["s5cmd, then verified"].append((seconds + checking, memory))
@@ -137,6 +139,7 @@ def main():
         times, memories = zip(*runs, strict=True)
         spread = f"{min(times):.2f} to {max(times):.2f} s"
         print(f"| {name} | {statistics.median(times):.2f} s | {spread} | {max(memories) / 1e6:.0f} MB |")
+    print(f"\nSHA-256 alone, which no verified pull can beat: {statistics.median(hashing):.2f} s")
 
 
 if __name__ == "__main__":

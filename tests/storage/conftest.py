@@ -8,7 +8,7 @@ from podlease.storage.bucket import Bucket
 from podlease.world import World
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def minio():
     with running_minio() as server:
         yield server

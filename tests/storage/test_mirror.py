@@ -1,7 +1,9 @@
 """Trees from `weights push`, and trees uploaded by hand with the real s5cmd."""
 
 import json
+import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 from support.hub_files import COMMIT, NEEDLESS, OLDER, SHARDS, blob_name, needed_files, write_cache
@@ -35,7 +37,9 @@ def upload_by_hand(minio, bucket, cache):
 
 @pytest.fixture
 def source(hub, cache):
+    """A model that is on the Hub, and in the operator's cache."""
     hub.models[MODEL] = FILES | NEEDLESS
+    write_cache(cache, MODEL, FILES | NEEDLESS)
     return HubModel(MODEL, None, cache, endpoint=hub.endpoint)
 
 
@@ -143,8 +147,13 @@ async def test_an_empty_or_unreachable_mirror_is_a_gap(flaky_bucket, proxy):
 
 
 async def test_push_stores_each_needed_file_once_with_the_weights_then_the_digests_last(bucket, source, hub):
-    pushed = await push(bucket, source)
+    shutil.rmtree(source.cache)
+    progress = Counter()
+    pushed = await push(
+        bucket, source, lambda label, _: lambda size: progress.update({label.split()[0]: size})
+    )
 
+    assert progress == dict.fromkeys(("download", "check", "upload"), pushed.size)
     assert sorted(hub.downloaded) == sorted(pushed.uploaded) == sorted(FILES)
     assert pushed.uploaded[-2:] == SHARDS
     extras = {f"{TREE}refs/main", f"{TREE}digests/{COMMIT}.json"}
@@ -154,7 +163,6 @@ async def test_push_stores_each_needed_file_once_with_the_weights_then_the_diges
 
 async def test_a_second_push_moves_nothing_even_from_an_empty_cache(bucket, source, hub, tmp_path):
     await push(bucket, source)
-    hub.downloaded.clear()
     pushed = await push(bucket, HubModel(MODEL, None, tmp_path / "empty", endpoint=hub.endpoint))
     assert (pushed.uploaded, pushed.skipped, hub.downloaded) == ([], sorted(FILES), [])
 
@@ -198,8 +206,7 @@ async def test_damage_shows_in_the_list_and_a_push_mends_it(bucket, source, name
 async def test_push_works_from_the_cache_with_the_hub_down(bucket, source, hub, cache):
     hub.down = True
     with pytest.raises(NetworkError, match="Hugging Face"):
-        await push(bucket, source)
-    write_cache(cache, MODEL, FILES | NEEDLESS)
+        await push(bucket, HubModel(MODEL, None, cache / "empty", endpoint=hub.endpoint))
     assert sorted((await push(bucket, source)).uploaded) == sorted(FILES)
 
 
@@ -210,8 +217,8 @@ async def test_a_pinned_push_is_not_taken_for_main(bucket, source, hub, cache):
         await digests(bucket)
 
 
-async def test_push_does_not_vouch_for_a_damaged_cache(bucket, source, cache):
-    (write_cache(cache, MODEL, FILES) / SHARDS[0]).write_bytes(bytes(len(FILES[SHARDS[0]])))
+async def test_push_does_not_vouch_for_a_damaged_cache(bucket, source):
+    (source.snapshot(COMMIT) / SHARDS[0]).write_bytes(bytes(len(FILES[SHARDS[0]])))
     with pytest.raises(InputError, match=f"{SHARDS[0]} is damaged"):
         await push(bucket, source)
     assert SNAPSHOT + SHARDS[0] not in await bucket.sizes("")

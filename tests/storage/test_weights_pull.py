@@ -44,6 +44,7 @@ def mirrored(bucket, flaky_bucket, hub, tmp_path):
 
     async def order(files=FILES):
         hub.models[MODEL] = files | NEEDLESS
+        write_cache(tmp_path / "operator", MODEL, files)
         await push(bucket, HubModel(MODEL, None, tmp_path / "operator", endpoint=hub.endpoint))
         hub.requests, hub.downloaded = 0, []
         return await order_from(flaky_bucket)
@@ -67,7 +68,7 @@ def with_two_pieces():
 
 
 async def test_a_mirrored_model_is_pulled_once_and_the_hub_is_not_asked(pod, mirrored, hub, proxy):
-    files = with_two_pieces() | {"added_tokens.txt": b"", "twin.py": FILES["modeling_tiny.py"]}
+    files = FILES | {"added_tokens.txt": b"", "twin.py": FILES["modeling_tiny.py"]}
     order = await mirrored(files)
 
     folder = await pod.fetch(order)

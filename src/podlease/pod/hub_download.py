@@ -20,8 +20,6 @@ from typing import Any
 from podlease.messages import Owner
 from podlease.pod import model_files
 
-_ANSWER_SECONDS = 20
-
 
 class WeightsError(Exception):
     """A model could not be fetched. `owner` is "job" where no other pod would do better."""
@@ -64,15 +62,13 @@ class HubModel:
         served = model_files.files_to_serve(model_files.snapshot_files(folder), mistral_format=mistral_format)
         return None if model_files.lacking_on_disk(folder, served) else folder
 
-    def listing(self) -> tuple[str, dict[str, int]]:
+    def listing(self, seconds: float = 20) -> tuple[str, dict[str, int]]:
         """The commit that the revision stands for today, and its files with their sizes."""
         from huggingface_hub import HfApi, RepoFile
 
         api = HfApi(endpoint=self.endpoint, token=self.token)
         with self._explained():
-            info = api.model_info(
-                self.name, revision=self.revision, files_metadata=True, timeout=_ANSWER_SECONDS
-            )
+            info = api.model_info(self.name, revision=self.revision, files_metadata=True, timeout=seconds)
             if not info.sha or not model_files.COMMIT.fullmatch(info.sha):
                 raise ValueError("its answer names no commit")
             sizes = {file.rfilename: file.size for file in info.siblings or () if file.size is not None}
@@ -226,7 +222,10 @@ def _main() -> None:
     model = HubModel(request["name"], request["revision"], cache, token)
     received = ByteCount()
     try:
-        folder = model.fetch(received.add, mistral_format=request["mistral"])
+        if "files" in request:
+            folder = model.download(request["revision"], request["files"], received.add)
+        else:
+            folder = model.fetch(received.add, mistral_format=request["mistral"])
     except WeightsError as error:
         tell(error=error.message, owner=error.owner)
     else:

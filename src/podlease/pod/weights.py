@@ -15,7 +15,7 @@ from podlease.pod import model_files
 from podlease.pod.hub_download import HubModel, WeightsError
 from podlease.pod.llama import options
 
-__all__ = ["WeightsError", "fetch_weights"]
+__all__ = ["Downloaders", "WeightsError", "download_failure", "fetch_weights"]
 
 # Seconds between tries that bring no bytes.
 _MIRROR_WAITS = (0.1, 0.5, 1.0, 2.0, 4.0, 8.0)
@@ -34,7 +34,7 @@ async def fetch_weights(
     `headway` hears the bytes received so far, only as more arrive. `notice` hears why the Hub is asked.
     """
     hub = HubModel(model.name, model.revision, model_files.hub_cache(env))
-    children = _Children(env, hub.cache, headway)
+    children = Downloaders(env, hub.cache, headway)
     mistral_format = any(
         flag in ("--load-format", "--config-format") and value == "mistral"
         for flag, value, _ in options(model.vllm_args)
@@ -50,7 +50,7 @@ async def fetch_weights(
             hub.remember(model.commit, replace=False)
             return snapshot
         if "error" in answer:
-            raise WeightsError(answer["error"], answer["owner"])
+            raise download_failure(model.name, answer)
         why = answer.get("gap") or f"the pull from the mirror was cut off ({answer['crash']})"
     notice(f"Fetching {model.name} from Hugging Face: {str(why).rstrip('.')}.")
 
@@ -64,8 +64,7 @@ async def fetch_weights(
             hub.remember(Path(answer["folder"]).name, replace=False)
             return Path(answer["folder"])
         if answer.get("owner") == "job" or (wait := next(waits, None)) is None:
-            message = answer.get("error") or f"The download of {model.name} was cut off ({answer['crash']})."
-            raise WeightsError(message, answer.get("owner", "host"))
+            raise download_failure(model.name, answer)
         await asyncio.sleep(wait)
 
 
@@ -82,8 +81,8 @@ def _unusable(model: ModelOrder, mistral_format: bool) -> str | None:
     return None
 
 
-class _Children:
-    """Runs the downloading modules one after another, and adds up their bytes."""
+class Downloaders:
+    """Runs the downloading modules as child processes, which a cancel kills, and adds up their bytes."""
 
     def __init__(self, env: Mapping[str, str], cache: Path, headway: Callable[[int], None]) -> None:
         # The job's `env` may set a proxy or a token, but the child's code must be the agent's own.
@@ -121,3 +120,8 @@ class _Children:
         finally:
             await child.communicate()
         return answer or {"crash": f"exit code {child.returncode}"}
+
+
+def download_failure(model: str, answer: Mapping[str, Any]) -> WeightsError:
+    message = answer.get("error") or f"The download of {model} was cut off ({answer['crash']})."
+    return WeightsError(message, answer.get("owner", "host"))

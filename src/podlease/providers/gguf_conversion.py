@@ -70,7 +70,7 @@ def check_config(config: dict[str, Any]) -> None:
     if (needed := _ROPE_SETTINGS.get(rope["rope_type"])) is None or not all(map(rope.get, needed)):
         raise UnconvertibleError(f"its RoPE scaling ({rope['rope_type']}) can't be converted")
     if absent := [key for key in _SIZES if not isinstance(config.get(key), int)]:
-        raise UnconvertibleError(f"its config.json lacks {absent[0]}")
+        raise UnconvertibleError(f"its config.json gives no whole number for {absent[0]}")
 
 
 def converted_size(config: dict[str, Any], stored_bytes: int) -> int:

@@ -105,7 +105,7 @@ def _plan(hub: HubModel, cache: Path, source: Path | None) -> _Plan:
         if done and done.name == hub.revision and (done / _CONVERTED).exists():
             return _Plan(done.name, done, done / _CONVERTED, {}, [])
         try:
-            commit, sizes = hub.listing()
+            commit, sizes = hub.listing(3 if done else 20)  # a cached model need not wait for a silent Hub
             folder = hub.snapshot(commit)
         except WeightsError:
             if done and (done / _CONVERTED).exists():

@@ -10,6 +10,7 @@ from pathlib import Path
 from podlease.errors import InputError, NetworkError
 from podlease.pod import model_files
 from podlease.pod.hub_download import HubModel, WeightsError
+from podlease.pod.weights import Downloaders, download_failure
 from podlease.storage.bucket import Bucket
 from podlease.storage.mirror import Recorded, Tree
 
@@ -48,14 +49,15 @@ async def _push(bucket: Bucket, hub: HubModel, bars: Bars) -> Pushed:
         for name, record in (await tree.pushed(commit)).items()
         if name in served and (stored := tree.objects.get(snapshot + name)) and stored.etag == record.etag
     }
+    wanted = set(served).difference(records)
+    if absent := [name for name in wanted if not (hub.snapshot(commit) / name).is_file()]:
+        await _download(
+            hub, commit, absent, bars(f"download {hub.name}", sum(sizes[name] for name in absent))
+        )
     uploaded = []
     # Weights go last, so that a push that was cut off never looks whole.
-    for name in sorted(
-        set(served).difference(records), key=lambda name: (model_files.is_weights(name), name)
-    ):
+    for name in sorted(wanted, key=lambda name: (model_files.is_weights(name), name)):
         path, key = hub.snapshot(commit) / name, tree.prefix + snapshot + name
-        if not path.is_file():
-            await asyncio.to_thread(hub.download, commit, [name], bars(f"download {name}", sizes[name]))
         records[name] = record = await _examine(path, bars(f"check {name}", sizes[name]))
         stored = tree.objects.get(snapshot + name)
         same_size = stored is not None and stored.size == record.size
@@ -81,6 +83,23 @@ def _listing(hub: HubModel) -> tuple[str, dict[str, int]]:
         if folder := hub.cached():
             return folder.name, model_files.snapshot_files(folder)
         raise
+
+
+async def _download(hub: HubModel, commit: str, names: list[str], advance: Callable[[int], None]) -> None:
+    """In a child process: Ctrl-C can't stop a thread that is in the middle of a shard."""
+    counted = 0
+
+    def received(total: int) -> None:
+        nonlocal counted
+        advance(total - counted)
+        counted = total
+
+    env = {name: value for name, value in (("HF_TOKEN", hub.token), ("HF_ENDPOINT", hub.endpoint)) if value}
+    answer = await Downloaders(env, hub.cache, received).run(
+        "hub_download", name=hub.name, revision=commit, files=names
+    )
+    if "folder" not in answer:
+        raise download_failure(hub.name, answer)
 
 
 async def _examine(path: Path, advance: Callable[[int], None]) -> Recorded:
