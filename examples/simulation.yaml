@@ -1,4 +1,4 @@
-# Four model-made residents debate a town's plan. Small enough for a laptop's CPU:
+# Three model-made residents debate a town's plan. Small enough for a laptop's CPU:
 #   podlease run examples/simulation.yaml
 # On a rented GPU, remove `model`, `vllm_args`, `rounds` and `agents` to get the tier's larger ones.
 name: free-buses
@@ -8,5 +8,5 @@ simulate:
   document: free-buses.md
   goal: Should the town make its buses free?
   rounds: 3
-  agents: 4
+  agents: 3
   random_seed: 1

@@ -226,7 +226,7 @@ async def test_a_model_with_one_idea_still_gives_distinct_personas_and_its_repea
     same = {
         "name": "Al",
         "job": "Cook",
-        "concern": "I walk.",
+        "view": "I walk.",
         "reply_to": 0,
         "post": "No.",
         "stance": "oppose",
@@ -243,7 +243,7 @@ async def test_a_lookalike_persona_is_drawn_again(space):
 
     def introduce(body):
         if not is_turn(body):
-            return json.dumps(dict(zip(("name", "concern"), next(people), strict=True), job="Cook"))
+            return json.dumps(dict(zip(("name", "view"), next(people), strict=True), job="Cook"))
         return None
 
     async with StandinModel(reply=introduce) as model:

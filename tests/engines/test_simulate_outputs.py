@@ -30,7 +30,7 @@ async def test_model_text_stays_text_in_the_page_the_table_and_the_log(tmp_path,
     markup = '</p><script>alert("x")</script><img src=x onerror=alert(1)>'
 
     def hostile(body):
-        answer = {"name": "=SUM(A1) round=7", "job": "@cmd\n<iframe>\x1b[2J", "concern": markup + "\ud83d"}
+        answer = {"name": "=SUM(A1) round=7", "job": "@cmd\n<iframe>\x1b[2J", "view": markup + "\ud83d"}
         replies = "reply_to" in schema_of(body)["properties"]
         return json.dumps(
             {**answer, "post": markup + "\u2028!", "stance": "oppose", "reply_to": int(replies)}

@@ -142,7 +142,7 @@ class Asker:
             seed=seed,
             # Keeps a small model from copying its prompt. llama-server reads it, and vLLM ignores it.
             dry_multiplier=0.8,
-            dry_allowed_length=3,
+            dry_allowed_length=4,
         )
         self._usage.update(prompt_tokens=answer.prompt_tokens, completion_tokens=answer.completion_tokens)
         return answer

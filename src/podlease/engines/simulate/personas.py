@@ -84,15 +84,15 @@ async def _draw(setup: Setup, document: Document, asker: Asker, agent: int, atte
         excerpt = document.excerpt(room * 3 // 4 - size(goal), about=goal, reading=agent - 1)
         request = (
             f"You are a new character, aged {age}, who {angle}. Introduce yourself in JSON, in the debate's "
-            f'language: "name" (starting with {initial}), "job", and "concern" (one short sentence, '
-            'starting with "I").'
+            f'language: "name" (starting with {initial}), "job", and "view" (one short sentence, '
+            'speaking as "I").'
         )
         fields: dict[str, int | list[Any]] = {
             "name": 30,
             "job": 40,
-            "concern": asker.post_characters * 3 // 4,
+            "view": asker.post_characters * 3 // 4,
         }
         return Question(background(excerpt, goal), request, fields)
 
     values, _ = await asker.ask(compose, rng)
-    return Persona(agent, values["name"], age, values["job"], values["concern"], angle)
+    return Persona(agent, values["name"], age, values["job"], values["view"], angle)

@@ -61,8 +61,8 @@ async def take_turn(
         request = (
             f"{memory}{heard}You are {who}\n"
             f'Answer in JSON: {reply}"stance" (support or oppose, perhaps strongly, or undecided) and "post" '
-            f"(your own new argument, under {asker.post_characters // 8} words, in the debate's language). "
-            "How would it change your life?"
+            f"(a new argument, under {asker.post_characters // 9} words, in the debate's language). "
+            'Speak as "I", in whole sentences: how would it change your life?'
         )
         return Question(background(excerpt, goal), request, fields)
 
