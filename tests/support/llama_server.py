@@ -1,7 +1,6 @@
 """The real llama-server, started as a pod starts it."""
 
 import contextlib
-import os
 import socket
 import subprocess
 import tempfile
@@ -10,7 +9,7 @@ import time
 import httpx
 from support.models import shared_cache
 
-from podlease.pod.llama import LLAMA_ENV, llama_command
+from podlease.pod.llama import llama_command
 from podlease.programs import ensure_program
 
 
@@ -23,7 +22,7 @@ def serving(gguf, *vllm_args):
     command, _ = llama_command(program, gguf, name="served", port=port, vllm_args=vllm_args)
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(command, env={**os.environ, **LLAMA_ENV}, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, stdout=log, stderr=log) as server,
         httpx.Client(
             base_url=f"http://127.0.0.1:{port}", timeout=200, trust_env=False, verify=False
         ) as client,

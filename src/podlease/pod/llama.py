@@ -4,10 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-# For the server's environment. Threads that spin while they wait crawl when the job needs the cores too, and
-# the prompt cache would grow to 8 GB. Unlike flags, these do no harm to a version that does not know them.
-LLAMA_ENV = {"OMP_WAIT_POLICY": "PASSIVE", "LLAMA_ARG_CACHE_RAM": "512"}
-
 # llama-server sets its whole KV cache aside at start, so a model's own limit (often 128K) is too much.
 _DEFAULT_CONTEXT = 8192
 _SLOTS = 4
@@ -52,6 +48,7 @@ def llama_command(
     ]
     # The context is divided among the slots, and each must have all of it.
     command += ["--parallel", str(slots), "--ctx-size", str(context * slots), "--jinja", "--no-webui"]
+    command += ["--cache-ram", "512"]  # MiB. Left alone, the prompt cache grows to 8 GiB
     return command + extra, unhonoured
 
 
