@@ -1,0 +1,128 @@
+"""What each page shows, gathered from the database. No page reads much more than it shows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, timedelta
+from typing import Any
+
+from podlease.jobs.job import HOST_REASONS, Pod
+from podlease.server.dashboard.hardware import Comparison, compare
+from podlease.server.rationing import Rationed
+from podlease.store import fleet, pages, spending
+from podlease.store.store import Store
+from podlease.store.timeline import Stretch, by_phase, timelines
+from podlease.store.views import job_views, pod_view
+
+JOBS_A_PAGE = 25
+ARTIFACTS_A_PAGE = 50
+SPEND_DAYS = 14
+FILTERS = {
+    "all": (),
+    "active": ("queued", "provisioning", "starting", "running", "collecting"),
+    "completed": ("completed",),
+    "failed": ("failed",),
+    "cancelled": ("cancelled",),
+}
+
+
+@dataclass(frozen=True)
+class Billing:
+    """The answer to "is anything billing right now?"."""
+
+    held: list[fleet.Held]
+
+    @property
+    def paid(self) -> list[fleet.Held]:
+        return [each for each in self.held if each.pod.price_per_hour]
+
+    @property
+    def unconfirmed(self) -> list[fleet.Held]:
+        return [each for each in self.paid if each.pod.state == "unconfirmed" or each.job_ended]
+
+    @property
+    def per_hour(self) -> float:
+        return sum(each.pod.price_per_hour for each in self.held)
+
+    @property
+    def mood(self) -> str:
+        return "alarm" if self.unconfirmed else "billing" if self.paid else "calm"
+
+
+@dataclass(frozen=True)
+class PodStory:
+    pod: Pod
+    held: fleet.Held | None
+    swapped: bool
+    stretches: list[Stretch]
+    phases: dict[str, tuple[float, float]]
+    hardware: list[Comparison]
+
+
+class Pages:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._spend = Rationed(self._recent_spend)
+
+    def overview(self, show: str, before: int | None) -> dict[str, Any]:
+        jobs = job_views(self._store, statuses=FILTERS[show], before=before, limit=JOBS_A_PAGE + 1)
+        spend = self._spend()
+        by_day = {date.fromisoformat(str(row.key)): row for row in spend.rows}
+        days = [spend.since + timedelta(days=ahead) for ahead in range(SPEND_DAYS)]
+        return {
+            "billing": Billing(fleet.held_pods(self._store)),
+            "jobs": jobs[:JOBS_A_PAGE],
+            "older": jobs[JOBS_A_PAGE - 1].id if jobs[JOBS_A_PAGE:] else None,
+            "show": show,
+            "filters": FILTERS,
+            "before": before,
+            "spend": spend,
+            "days": [(day, by_day.get(day)) for day in days],
+            "dearest_day": max((row.total_usd for row in spend.rows), default=0),
+        }
+
+    def job(self, job_id: int, log_before: int | None, artifacts_from: int) -> dict[str, Any]:
+        store = self._store
+        job, billing, now = pages.job_summary(store, job_id), Billing(fleet.held_pods(store)), store.now()
+        leases = [each for each in store.leases(job_id) if each.pod_id is not None or each.state != "closed"]
+        held = {each.lease.id: each for each in billing.held}
+        stories = [
+            PodStory(
+                pod := pod_view(lease, now),
+                held.get(lease.id),
+                lease is not leases[-1] and lease.end_reason in HOST_REASONS,
+                stretches,
+                by_phase(stretches),
+                compare(pod),
+            )
+            for lease, stretches in zip(leases, timelines(store, leases, now), strict=True)
+        ]
+        stretches = [stretch for story in stories for stretch in story.stretches]
+        artifacts, artifact_count = pages.artifact_page(store, job_id, artifacts_from, ARTIFACTS_A_PAGE)
+        return {
+            "billing": billing,
+            "job": job,
+            "cancelling": not job.ended and store.job(job_id).cancel_asked_at is not None,
+            "stories": stories,
+            "began": min((each.start for each in stretches), default=0),
+            "ended": max((each.end for each in stretches), default=0),
+            "log": pages.log_page(store, job_id, log_before),
+            "log_before": log_before,
+            "artifacts": artifacts,
+            "artifact_count": artifact_count,
+            "artifacts_from": artifacts_from,
+            "artifacts_a_page": ARTIFACTS_A_PAGE,
+        }
+
+    def whole_log(self, job_id: int) -> Iterator[bytes]:
+        after = 0
+        while events := self._store.events(job_id, after, kinds=pages.LOG_KINDS, limit=50):
+            after, texts = events[-1].number, []
+            for event in events:
+                source, text = event.data.get("source", "podlease"), event.data["text"]
+                marked = (f"[{source}] {line}\n" for line in text.splitlines())
+                texts.append(text if source == "engine" else "".join(marked))
+            yield "".join(texts).encode(errors="replace")
+
+    def _recent_spend(self) -> spending.Costs:
+        today = spending.day_of(self._store.now())
+        return spending.costs(self._store, "day", today - timedelta(days=SPEND_DAYS - 1), today)

@@ -1,0 +1,79 @@
+"""Templates, and the headers that every page goes out with. All that a template prints is escaped."""
+
+import re
+from datetime import UTC, datetime
+from typing import Any
+
+import jinja2
+from fastapi import Response
+
+from podlease.jobs import figures
+from podlease.messages import VERSION
+
+# The version is in the address, so that no browser keeps an earlier release's files.
+STATIC = f"/static/{VERSION}"
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+PHASE_NAMES = {
+    "boot": "Boot",
+    "weights": "Weights",
+    "model": "Model start",
+    "setup": "Upload and set-up",
+    "run": "Run",
+    "collect": "Collect and release",
+    "overdue": "Not yet deleted",
+}
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
+
+
+def as_on_a_terminal(text: str) -> str:
+    """Without colour codes, and with only the last state of a line that redraws itself."""
+    lines = _ESCAPES.sub("", text).removesuffix("\n").split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+
+
+def _moment(at: datetime | float, pattern: str = "%Y-%m-%d %H:%M") -> str:
+    return (at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)).strftime(pattern)
+
+
+def _percent(part: float, whole: float) -> str:
+    return f"{min(100.0, 100 * part / whole) if whole > 0 else 0:.3f}%"
+
+
+def _count(number: int, noun: str = "") -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}" if noun else f"{number:,}"
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.globals.update(phase_names=PHASE_NAMES, static=STATIC)
+_templates.filters.update(
+    dollars=figures.dollars,
+    duration=lambda seconds: figures.duration(max(0, seconds)),
+    size=figures.size,
+    moment=_moment,
+    percent=_percent,
+    counted=_count,
+    terminal=as_on_a_terminal,
+)
+
+
+def render(template: str, status: int = 200, /, **values: Any) -> Response:
+    # A pod's text may hold half of a Unicode character.
+    page = _templates.get_template(template).render(values).encode(errors="replace")
+    return Response(page, status, HEADERS, "text/html")

@@ -1,0 +1,168 @@
+"""The dashboard's routes, and who may use them."""
+
+import re
+from collections.abc import Callable, Coroutine
+from datetime import date
+from http import HTTPStatus
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, FastAPI, Form, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse, StreamingResponse
+from fastapi.routing import APIRoute
+from starlette.concurrency import run_in_threadpool
+from starlette.staticfiles import StaticFiles
+
+from podlease.errors import NotFoundError, PodleaseError
+from podlease.jobs.job import Artifact
+from podlease.server.auth import bearer_ok
+from podlease.server.dashboard.pages import Pages
+from podlease.server.dashboard.rendering import STATIC, render
+from podlease.server.dashboard.sessions import Sessions, from_elsewhere
+from podlease.server.downloads import INERT, artifact_response
+from podlease.server.problems import documented, problem_of
+from podlease.server.state import ServerState
+from podlease.store import spending
+from podlease.store.pages import artifact_page
+from podlease.store.store import MAX_JOB_ID
+
+_OWN_PAGE = re.compile(r"/(jobs/[0-9]+)?(\?[\w=&]*)?", re.ASCII)
+_STALE_FORM = "This form came from another site or an earlier login. Go back, reload the page and try again."
+
+Number = Annotated[int | None, Query(ge=1, le=MAX_JOB_ID)]
+Field = Annotated[str, Form()]
+
+
+class _NoLoginError(Exception):
+    pass
+
+
+class _PageRoute(APIRoute):
+    """Tells of errors in a page, where the API would in JSON."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handler(request: Request) -> Response:
+            try:
+                return await handle(request)
+            except _NoLoginError:
+                query = request.url.query and f"?{request.url.query}"
+                return _login_page(request.url.path.removesuffix("/cancel") + query)
+            except RequestValidationError as error:
+                fault = error.errors()[0]
+                return _error_page(400, f"This address has a bad `{fault['loc'][-1]}`. {fault['msg']}.")
+            except HTTPException as error:
+                if error.status_code == 416:  # a download manager needs its headers
+                    raise
+                return _error_page(error.status_code, error.detail)
+            except PodleaseError as error:
+                return _error_page(problem_of(error).status, str(error))
+
+        return handler
+
+
+def mount(app: FastAPI, state: ServerState) -> None:
+    store = state.context.store
+    sessions, pages = Sessions(state.token, store.now), Pages(store)
+
+    async def logged_in(request: Request) -> None:
+        if not bearer_ok(request, state.token) and sessions.form_key(request) is None:
+            raise _NoLoginError
+
+    async def own_form(request: Request, key: Field = "") -> None:
+        # Another site can't make a browser send the token's header, so a script that has it needs no key.
+        if from_elsewhere(request) or not (
+            sessions.sent_form(request, key) or bearer_ok(request, state.token)
+        ):
+            raise HTTPException(403, _STALE_FORM)
+
+    def page(request: Request, template: str, values: dict[str, Any]) -> Response:
+        return render(template, form_key=sessions.form_key(request), now=store.now(), **values)
+
+    public = APIRouter(route_class=_PageRoute, include_in_schema=False)
+    private = APIRouter(route_class=_PageRoute, include_in_schema=False, dependencies=[Depends(logged_in)])
+
+    @public.get("/login")
+    async def login_form() -> Response:
+        return _login_page("/", status=200)
+
+    @public.post("/login")
+    async def login(request: Request, token: Field = "", then: Field = "/") -> Response:
+        if from_elsewhere(request):
+            raise HTTPException(403, _STALE_FORM)
+        if not sessions.is_token(token):
+            return _login_page(then, wrong=True)
+        response = RedirectResponse(_own_page(then), 303)
+        sessions.begin(request, response)
+        return response
+
+    @private.post("/logout", dependencies=[Depends(own_form)])
+    async def logout() -> Response:
+        response = RedirectResponse("/login", 303)
+        sessions.end(response)
+        return response
+
+    @private.get("/")
+    def overview(
+        request: Request,
+        show: Literal["all", "active", "completed", "failed", "cancelled"] = "all",
+        before: Number = None,
+    ) -> Response:
+        return page(request, "overview.html", pages.overview(show, before))
+
+    @private.get("/jobs/{job_id}")
+    def job(request: Request, job_id: int, log: Number = None, artifacts: Number = None) -> Response:
+        return page(request, "job.html", pages.job(job_id, log, (artifacts or 1) - 1))
+
+    @private.post("/jobs/{job_id}/cancel", dependencies=[Depends(own_form)])
+    async def cancel(job_id: int) -> Response:
+        if not (await run_in_threadpool(store.job, job_id)).ended:
+            await state.service.cancel(job_id)
+        return RedirectResponse(f"/jobs/{job_id}", 303)
+
+    @private.get("/jobs/{job_id}/log")
+    def whole_log(job_id: int) -> Response:
+        store.job(job_id)
+        named = {
+            "Content-Disposition": f'attachment; filename="job-{job_id}.log"',
+            "Cache-Control": "no-store",
+        }
+        return StreamingResponse(pages.whole_log(job_id), headers={**INERT, **named}, media_type="text/plain")
+
+    # By number, so that no name that a pod chose is ever part of an address.
+    @private.get("/jobs/{job_id}/artifacts/{number}")
+    async def artifact(request: Request, job_id: int, number: int) -> Response:
+        def find() -> list[Artifact]:
+            store.job(job_id)
+            return artifact_page(store, job_id, number - 1, 1)[0] if 0 < number <= MAX_JOB_ID else []
+
+        if not (found := await run_in_threadpool(find)):
+            raise NotFoundError(f"Job {job_id} has no artifact {number}.")
+        return await artifact_response(request, state.context, job_id, found[0])
+
+    @app.get("/api/costs", tags=["costs"], responses=documented(401, 422, 503))
+    def report_costs(
+        by: spending.By = "day", since: date | None = None, until: date | None = None
+    ) -> spending.Costs:
+        """What pods cost from one UTC day to another, both included. The default is the last 30 days."""
+        return spending.costs(store, by, since, until)
+
+    app.include_router(public)
+    app.include_router(private)
+    app.mount(STATIC, StaticFiles(packages=[(__package__, "static")]))
+
+
+def _own_page(address: str) -> str:
+    return address if _OWN_PAGE.fullmatch(address) else "/"
+
+
+def _login_page(then: str, *, wrong: bool = False, status: int = 401) -> Response:
+    response = render("login.html", status, then=_own_page(then), wrong=wrong)
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _error_page(status: int, detail: str) -> Response:
+    return render("error.html", status, heading=HTTPStatus(status).phrase, detail=detail)

@@ -1,0 +1,92 @@
+"""`/metrics`, for Prometheus. All is read from the database, so every front gives the same figures."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from fastapi import FastAPI, HTTPException, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from podlease.server.auth import bearer_ok
+from podlease.server.rationing import Rationed
+from podlease.server.state import ServerState
+from podlease.store import fleet
+from podlease.store.store import Store
+from podlease.store.timeline import by_phase, timelines
+
+_RECENT_PODS = 200
+_STATISTICS = {"median": 0.5, "p90": 0.9, "max": 1.0}
+
+
+@dataclass(frozen=True)
+class _Scrape:
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+def mount(app: FastAPI, state: ServerState) -> None:
+    store = state.context.store
+    history = Rationed(lambda: list(_history(store)))
+
+    @app.get("/metrics", include_in_schema=False)
+    def metrics(request: Request) -> Response:
+        if not bearer_ok(request, state.token):
+            detail = (
+                "/metrics needs the header `Authorization: Bearer TOKEN`, with the server's PODLEASE_TOKEN."
+            )
+            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+        text = generate_latest(_Scrape([*_present(store), *history()]))
+        return Response(text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Cache-Control": "no-store"})
+
+
+def _present(store: Store) -> Iterator[Metric]:
+    held, now = fleet.held_pods(store), store.now()
+    live = [each for each in held if each.pod.state == "live"]
+    gauges = {
+        "pods_live": ("Pods on an open lease.", len(live)),
+        "pods_unconfirmed": ("Pods whose deletion is not confirmed yet.", len(held) - len(live)),
+        "pods_overdue": (
+            "Pods not confirmed gone whose deadline has passed, or whose job has ended.",
+            sum(each.job_ended or each.lease.deadline < now for each in held),
+        ),
+        "usd_per_hour": (
+            "What live and unconfirmed pods bill together.",
+            round(sum(each.pod.price_per_hour for each in held), 6),
+        ),
+    }
+    for name, (meaning, value) in gauges.items():
+        yield GaugeMetricFamily(f"podlease_{name}", meaning, value)
+    jobs = GaugeMetricFamily("podlease_jobs", "Jobs in each state.", labels=["status"])
+    yield _filled(jobs, fleet.jobs_by_status(store))
+
+
+def _history(store: Store) -> Iterator[Metric]:
+    swaps = CounterMetricFamily("podlease_swaps", "Pods replaced for a fault.", labels=["reason"])
+    yield _filled(swaps, fleet.swaps_by_reason(store))
+    yield CounterMetricFamily(
+        "podlease_orphans_reaped", "Pods the reaper deleted.", fleet.reaped_count(store)
+    )
+
+    durations = defaultdict(list)
+    for stretches in timelines(store, fleet.latest_closed_leases(store, _RECENT_PODS), store.now()):
+        for phase, (seconds, _) in by_phase(stretches).items():
+            durations[phase].append(seconds)
+    phases = GaugeMetricFamily(
+        "podlease_phase_duration_seconds",
+        f"How long each phase took, on those of the latest {_RECENT_PODS} pods that are gone.",
+        labels=["phase", "statistic"],
+    )
+    for phase, times in durations.items():
+        for name, share in _STATISTICS.items():
+            phases.add_metric([phase, name], round(sorted(times)[math.ceil(share * len(times)) - 1], 3))
+    yield phases
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, counts: Mapping[str, int]) -> Metric:
+    for label, count in counts.items():
+        family.add_metric([label], count)
+    return family
