@@ -1,7 +1,7 @@
 PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 UV := .tools/bin/uv
-SYNC := $(UV) sync --quiet --frozen --python $(PYTHON)
+SYNC := $(UV) sync --quiet --frozen --compile-bytecode --python $(PYTHON)
 
 .PHONY: demo test lint bench dev
 

@@ -4,6 +4,8 @@ import os
 for name in list(os.environ):
     if name.startswith(("RUNPOD_", "MINIO_", "TEMPORAL_", "PODLEASE_")) and name != "PODLEASE_CACHE":
         del os.environ[name]
+# Tests start hundreds of processes, and each would compile every module that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(
     RUNPOD_API_URL="http://127.0.0.1:9/v2",
     RUNPOD_PROXY_URL="http://127.0.0.1:9/{pod_id}/{port}",

@@ -1,7 +1,9 @@
 """The real command line, in processes of its own, with a home of its own."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import time
@@ -94,6 +96,19 @@ class Cli:
 
     def __call__(self, *words, code=0, env=None):
         return self.start(*words, env=env).result(code)
+
+    def _database(self):
+        return contextlib.closing(sqlite3.connect(self.home / "podlease.db", timeout=60))
+
+    def query(self, sql):
+        with self._database() as database:
+            return database.execute(sql).fetchall()
+
+    @contextlib.contextmanager
+    def database_locked(self):
+        with self._database() as database:
+            database.execute("BEGIN IMMEDIATE")
+            yield
 
     def local_processes(self):
         """The processes of this home's local pods."""

@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from podlease.cli import jobs, market, planning, reap, running, starter, tiers, weights
+from podlease.cli import costs, jobs, market, planning, reap, running, serve, starter, tiers, weights, worker
 from podlease.cli.common import CANCELLED, exit_code_of, say
 
 app = typer.Typer(
@@ -22,7 +22,8 @@ app = typer.Typer(
 for command in (
     *(starter.init, planning.plan, running.run, running.attach),
     *(jobs.jobs, jobs.status, jobs.logs, jobs.cancel, jobs.exec_, jobs.fetch),
-    *(planning.offers, market.probe, market.match, reap.reap),
+    *(planning.offers, market.probe, market.match),
+    *(reap.reap, costs.costs, serve.serve, worker.worker),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(tiers.app, name="tiers")

@@ -20,6 +20,8 @@ _OWN_HEADERS = {
 }
 _USAGE = re.compile(rb'(?<!\\)"(prompt|input|completion|output)_tokens"\s*:\s*(\d+)')
 _TAIL_BYTES = 4096
+# These succeed even when the model is broken, and would hide its failures from the breaker.
+_NOT_THE_MODEL = ("tokenize", "/apply-template")
 
 
 class Meter:
@@ -95,7 +97,7 @@ class Meter:
             return response
         finally:
             self.in_flight -= 1
-            if request.method == "POST":
+            if request.method == "POST" and not request.path.endswith(_NOT_THE_MODEL):
                 self.counts["calls"] += 1
                 self.counts["failures"] += failed
 

@@ -14,6 +14,7 @@ import aiohttp
 from podlease.messages import ModelOrder, Result
 from podlease.pod.journal import Journal
 from podlease.pod.llama import llama_command
+from podlease.pod.model_files import choose_gguf, snapshot_files
 from podlease.pod.process import Child, Mask
 from podlease.pod.startup_failures import StartupLog
 
@@ -128,6 +129,8 @@ class ModelServer:
             await maker.stop(0)
         if "gguf" not in said:
             problem = said.get("error") or f"The model could not be made ready:{maker.last_lines()}"
+            if said.get("owner") == "host":
+                raise EndedError(Result("bad_host", problem, owner="host"))
             raise EndedError(Result("model_failed", problem))
         return said["llama_server"], said["gguf"]
 
@@ -140,4 +143,5 @@ class ModelServer:
 
 
 def _gguf(folder: Path) -> Path | None:
-    return min(folder.rglob("*.gguf"), default=None)
+    parts = choose_gguf(snapshot_files(folder))
+    return folder / parts[0] if parts else None
