@@ -9,7 +9,13 @@ from podlease.settings import Settings
 
 @contextlib.asynccontextmanager
 async def open_backend(settings: Settings) -> AsyncIterator[Backend]:
-    from podlease.backends.direct import open_direct
+    if settings.url is not None:
+        from podlease.backends.remote import open_remote
 
-    async with open_direct(settings) as backend:
-        yield backend
+        async with open_remote(settings) as remote:
+            yield remote
+    else:
+        from podlease.backends.direct import open_direct
+
+        async with open_direct(settings) as direct:
+            yield direct

@@ -1,22 +1,66 @@
 """Puts the server's routes together."""
 
-from fastapi import FastAPI
+import logging
 
+from fastapi import APIRouter, FastAPI, HTTPException
+from fastapi.concurrency import run_in_threadpool
+
+from podlease.errors import PodleaseError
 from podlease.messages import VERSION
+from podlease.server import (
+    dashboard,
+    event_routes,
+    job_routes,
+    market_routes,
+    metrics,
+    reference,
+    submit_routes,
+)
 from podlease.server.gate import Gate
-from podlease.server.problems import answer_with_problems
-from podlease.server.state import ServerState
+from podlease.server.problems import answer_with_problems, documented
+from podlease.server.state import ServerState, State
+
+_ABOUT = (
+    "Runs each job on a GPU pod rented for that job alone. Every route under `/api` needs the header "
+    "`Authorization: Bearer TOKEN`, and every error is an RFC 9457 problem."
+)
+
+log = logging.getLogger(__name__)
+health = APIRouter()
+
+
+@health.get("/healthz", responses=documented(503))
+async def check_health(state: State) -> dict[str, str]:
+    """Fails when the database or Temporal does. It needs no token, so the cause is only in the server's log."""
+    part = "The database"
+    try:
+        await run_in_threadpool(state.context.store.routings)
+        part = "Temporal"
+        await state.service.check()
+    except PodleaseError as error:
+        log.warning("Unhealthy: %s", error)
+        raise HTTPException(503, f"{part} does not answer.") from None
+    return {"status": "ok"}
 
 
 def create_app(state: ServerState) -> FastAPI:
     app = FastAPI(
         title="podlease",
         version=VERSION,
+        description=_ABOUT,
+        # FastAPI's own pages load their scripts from another host.
         docs_url=None,
         redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.podlease = state
     app.add_middleware(Gate, state=state)
     answer_with_problems(app)
+    for routes in (submit_routes, job_routes, event_routes, market_routes):
+        app.include_router(routes.router, prefix="/api", responses=documented(401, 503))
+    app.include_router(health)
+    reference.publish(app)
+    metrics.mount(app, state)
+    dashboard.mount(app, state)
     return app

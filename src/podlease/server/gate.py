@@ -1,5 +1,6 @@
 """What is checked before a request's body is read: its token and its size."""
 
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -24,8 +25,12 @@ class Gate:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, path = Request(scope), scope["path"]
-        if path.startswith("/api") and not bearer_ok(request, self._state.token):
-            return await answer(problem(401, _NO_TOKEN), {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+        if path.startswith("/api"):
+            if not bearer_ok(request, self._state.token):
+                refusal = answer(problem(401, _NO_TOKEN), {"WWW-Authenticate": "Bearer"})
+                return await refusal(scope, receive, send)
+            # `curl -d` calls JSON a form. No cookie counts here, so a real form gains nothing by this.
+            MutableHeaders(scope=scope)["Content-Type"] = "application/json"
 
         if path == "/api/uploads":
             limit, fix = self._state.max_upload_bytes, "Download large data in `setup` instead."

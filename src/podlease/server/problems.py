@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import compile_path
 
 from podlease.backends.wire import NO_ROUTING, PROBLEM_JSON, Fault, Problem, pointer_to
 from podlease.errors import InputError, MissingRoutingError, NetworkError, NotFoundError, PodleaseError
@@ -55,7 +56,8 @@ def problem_of(error: PodleaseError) -> Problem:
     if isinstance(error, NotFoundError):
         return problem(404, str(error))
     # On the command line a bucket that is out is a bad setting. Here it is nothing that the sender did.
-    if isinstance(error, InputError) and not isinstance(error.__cause__, NetworkError | TimeoutError):
+    outage = isinstance(error, NetworkError) or isinstance(error.__cause__, NetworkError | TimeoutError)
+    if isinstance(error, InputError) and not outage:
         return problem(422, str(error), error.faults if isinstance(error, BodyError) else ())
     return problem(503, str(error))
 
@@ -101,8 +103,10 @@ def answer_with_problems(app: FastAPI) -> None:
 
 def _allowed(request: Request) -> str:
     """The router names only the methods of the first route that has this path."""
-    template = getattr(request.scope.get("route"), "path_format", None)
-    return ", ".join(sorted(request.app.openapi()["paths"].get(template, ()))).upper()
+    for template, methods in request.app.openapi()["paths"].items():
+        if compile_path(template)[0].match(request.scope["path"]):
+            return ", ".join(sorted(methods)).upper()
+    return ""
 
 
 def _fault(found: Mapping[str, Any]) -> Fault:

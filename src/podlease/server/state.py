@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from fastapi import Depends, Request
 
+from podlease.jobs.job import Artifact
 from podlease.lifecycle.context import Context
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ class ServerState:
     max_upload_bytes: int = MAX_UPLOAD_BYTES
     # Set when the server is shutting down, so that streams which would never end let go.
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    # The artifacts of the ended jobs that were downloaded from last, by path.
+    listings: dict[int, dict[str, Artifact]] = field(default_factory=dict, repr=False)
 
 
 async def _state_of(request: Request) -> ServerState:

@@ -1,0 +1,249 @@
+"""Jobs that a server runs, reached through its HTTP API."""
+
+import asyncio
+import contextlib
+import json
+import re
+import tempfile
+from collections.abc import AsyncIterator, Collection, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import httpx
+from pydantic import TypeAdapter
+
+from podlease.backends.connection import Connection, RefusedError
+from podlease.backends.wire import JobPage, Offers, PlanView, Problem, ServerFacts, Upload, keys_of
+from podlease.errors import InputError, NetworkError, PodleaseError
+from podlease.jobs.file import JobFile, read_secrets
+from podlease.jobs.inputs import pack_inputs
+from podlease.jobs.job import Artifact, Event, Job
+from podlease.jobs.text import describe_size
+from podlease.jobs.tiers import ModelRouting
+from podlease.market.ranking import Ranking
+from podlease.messages import CommandOutput
+from podlease.settings import Settings, environment
+from podlease.storage.folder import read_file
+from podlease.world import World
+
+if TYPE_CHECKING:
+    from podlease.lifecycle.planning import Plan
+
+_POLL_SECONDS = 0.3
+_CANCEL_SECONDS = 60
+# The server checks and repacks a whole upload before it answers.
+_LONG = httpx.Timeout(1800, connect=15)
+_JSON = {"Content-Type": "application/json"}
+_JOB, _EVENTS = TypeAdapter(Job), TypeAdapter(list[Event])
+_OUTPUT: TypeAdapter[CommandOutput | Problem] = TypeAdapter(CommandOutput | Problem)
+
+
+@contextlib.asynccontextmanager
+async def open_remote(settings: Settings, world: World | None = None) -> AsyncIterator["RemoteBackend"]:
+    url, token = (settings.url or "").rstrip("/"), (settings.token or "").strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise InputError(
+            f"The server at {url} needs its token. Set PODLEASE_TOKEN to the one that `podlease serve` was "
+            "given, or showed at its first start. To run jobs without a server, unset PODLEASE_URL."
+        )
+    world = world or World()
+    async with world.http() as http:
+        with contextlib.ExitStack() as stack:
+            yield RemoteBackend(Connection(http, url, token), settings, world, stack)
+
+
+class RemoteBackend:
+    def __init__(
+        self, server: Connection, settings: Settings, world: World, stack: contextlib.ExitStack
+    ) -> None:
+        self._server, self._settings, self._world, self._stack = server, settings, world, stack
+        self._packed = Path()
+        self._just_submitted: Job | None = None
+
+    async def plan(
+        self,
+        job_file: JobFile,
+        *,
+        provider: str | None = None,
+        resume: int | None = None,
+        detach: bool = False,
+    ) -> "Plan":
+        from podlease.lifecycle.planning import Plan
+
+        body, facts, home = self._body(job_file, resume), await self._facts(provider), self._settings.home
+        try:
+            home.mkdir(parents=True, exist_ok=True)
+            scratch = self._stack.enter_context(tempfile.TemporaryDirectory(dir=home, prefix="packing-"))
+        except OSError as error:
+            raise InputError(f"Can't write in {home}: {error.strerror}. Set PODLEASE_HOME.") from None
+        self._packed = Path(scratch, "inputs.tar")
+        inputs = pack_inputs(job_file, self._packed)
+        if inputs.size > facts.max_upload_bytes:
+            raise InputError(
+                f"The job's files come to {describe_size(inputs.size)}; the server's limit is "
+                f"{describe_size(facts.max_upload_bytes)}. Download large data in `setup` instead."
+            )
+        body |= {"inputs_size": inputs.size, "inputs_sha256": inputs.sha256}
+        view = self._server.parse(TypeAdapter(PlanView), await self._post("/plans", job_file, body))
+        return Plan(view.provider, view.brief, view.ranking.ranking(), inputs, view.notes, resume)
+
+    async def submit(self, job_file: JobFile, plan: "Plan") -> int:
+        plan.require_offer()
+        body = self._body(job_file, plan.resumed_from)
+        if plan.inputs.sha256 is not None:
+            headers = {"Content-Type": "application/x-tar", "Content-Length": str(plan.inputs.size)}
+            answer = await self._server.call(
+                "POST", "/uploads", body=lambda: read_file(self._packed), headers=headers, timeout=_LONG
+            )
+            body["upload"] = self._server.parse(TypeAdapter(Upload), answer).id
+        key = {"Idempotency-Key": self._world.token()}
+        try:
+            job = self._server.parse(_JOB, await self._post("/jobs", job_file, body, key))
+        except asyncio.CancelledError:
+            # The server may have taken the job. The same key finds it, or makes one that ends at once.
+            self._server.patience = _CANCEL_SECONDS
+            with contextlib.suppress(InputError):
+                await self._stop(self._server.parse(_JOB, await self._post("/jobs", job_file, body, key)).id)
+            raise
+        except NetworkError as error:
+            error.add_note("The job may have been taken all the same: see `podlease jobs`.")
+            raise
+        self._just_submitted = job
+        return job.id
+
+    async def drive(self, job_id: int, *, detach: bool = False) -> None:
+        """A second cancel stops the waiting, and leaves the release to the server."""
+        try:
+            if not detach:
+                await self._ended(job_id)
+        except asyncio.CancelledError:
+            await self._stop(job_id)
+            raise
+        except NetworkError as error:
+            error.add_note(f"`podlease attach {job_id}` follows job {job_id} again.")
+            raise
+
+    async def job(self, job_id: int) -> Job:
+        # With no wait between `submit` and `drive`, an interrupt can't fall where it would cancel nothing.
+        known, self._just_submitted = self._just_submitted, None
+        return known if known and known.id == job_id else await self._server.get(_JOB, f"/jobs/{job_id}")
+
+    async def refresh(self, job_id: int) -> None:
+        """The server's reaper does this."""
+
+    async def jobs(
+        self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50
+    ) -> list[Job]:
+        found: list[Job] = []
+        while len(found) < limit:
+            query = {"status": list(statuses), "before": before, "limit": min(limit - len(found), 1000)}
+            page = await self._server.get(TypeAdapter(JobPage), "/jobs", **query)
+            found += page.jobs
+            if (before := page.next_before) is None:
+                break
+        return found
+
+    async def events(
+        self, job_id: int, after: int = 0, *, kinds: Collection[str] | None = None
+    ) -> list[Event]:
+        return await self._server.get(_EVENTS, f"/jobs/{job_id}/history", after=after, kind=list(kinds or ()))
+
+    async def cancel(self, job_id: int) -> None:
+        await self._server.call("POST", f"/jobs/{job_id}/cancel")
+        await self._ended(job_id)
+
+    async def exec(self, job_id: int, command: str | list[str]) -> AsyncIterator[CommandOutput]:
+        await self.job(job_id)  # waits for a server that is away, since the command itself is sent only once
+        content = json.dumps({"command": command})
+        async with self._server.open("POST", f"/jobs/{job_id}/exec", content=content, headers=_JSON) as got:
+            async for line in got.aiter_lines():
+                output = self._server.parse(_OUTPUT, line)
+                if isinstance(output, Problem):
+                    raise output.error()
+                yield output
+
+    async def read(self, job_id: int, artifact: Artifact, offset: int) -> AsyncIterator[bytes]:
+        path = f"/jobs/{job_id}/artifacts/{quote(artifact.path)}"
+        try:
+            async with self._server.open("GET", path, headers={"Range": f"bytes={offset}-"}) as response:
+                unwanted = offset if response.status_code == 200 else 0  # a proxy may drop the header
+                async for piece in response.aiter_bytes():
+                    yield piece[unwanted:]
+                    unwanted = max(0, unwanted - len(piece))
+        except NetworkError:
+            await self._facts(None)  # the caller tries again from where it got to, once the server is back
+            raise
+
+    def out_dir(self, job: Job, chosen: Path | None) -> Path:
+        # Each server counts its jobs from 1.
+        server = re.sub(r"[^\w.]+", "-", self._server.url.partition("://")[2].rpartition("@")[2])
+        return (
+            (chosen or self._settings.home / "artifacts" / f"at-{server}" / str(job.id))
+            .expanduser()
+            .absolute()
+        )
+
+    async def offers(
+        self, provider: str | None, where: str | None, count: int, countries: Sequence[str]
+    ) -> Ranking:
+        await self._facts(provider)
+        query = {"where": where, "count": count, "country": list(countries)}
+        return (await self._server.get(TypeAdapter(Offers), "/offers", **query)).ranking()
+
+    async def routings(self) -> list[ModelRouting]:
+        return await self._server.get(TypeAdapter(list[ModelRouting]), "/tiers")
+
+    async def set_routing(self, routing: ModelRouting) -> None:
+        await self._server.call("PUT", f"/tiers/{routing.tier}", body=routing.model_dump_json, headers=_JSON)
+
+    async def delete_routing(self, tier: str) -> None:
+        if not tier.isalnum():  # such as `..`, which would name another route
+            raise InputError(f"There is no tier {tier!r}.")
+        await self._server.call("DELETE", f"/tiers/{quote(tier)}")
+
+    async def _facts(self, provider: str | None) -> ServerFacts:
+        facts = await self._server.get(TypeAdapter(ServerFacts), "/server")
+        if provider is not None and provider.strip().lower() != facts.provider:
+            raise InputError(
+                f"The server at {self._server.url} runs jobs on {facts.provider}, not {provider}: its own "
+                "settings choose. Leave the provider out, or unset PODLEASE_URL to run the job from here."
+            )
+        return facts
+
+    def _body(self, job_file: JobFile, resume: int | None) -> dict[str, Any]:
+        # Without `files`, which are paths on this machine: the upload holds what they name.
+        job = job_file.spec.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"files"})
+        return {**job, "secrets": read_secrets(job_file, environment()), "resume": resume}
+
+    async def _post(
+        self, path: str, job_file: JobFile, body: dict[str, Any], headers: dict[str, str] | None = None
+    ) -> bytes:
+        content, headers = json.dumps(body, ensure_ascii=False).encode(), _JSON | (headers or {})
+        try:
+            return await self._server.call("POST", path, body=lambda: content, headers=headers, timeout=_LONG)
+        except RefusedError as error:
+            found = [(tuple(keys_of(fault.pointer or "#")), fault.detail) for fault in error.faults]
+            raise job_file.places.error(found) from None
+
+    async def _ended(self, job_id: int) -> None:
+        while not (await self.job(job_id)).ended:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _stop(self, job_id: int) -> None:
+        self._server.patience = _CANCEL_SECONDS
+        asking = asyncio.ensure_future(self._server.call("POST", f"/jobs/{job_id}/cancel"))
+        impatient = False
+        while not asking.done():  # however often the user interrupts: a cancel that is lost costs money
+            try:
+                await asyncio.wait([asking])
+            except asyncio.CancelledError:
+                impatient = True
+        try:
+            asking.result()
+        except PodleaseError as error:
+            raise NetworkError(
+                f"Job {job_id} was NOT cancelled. {error} Run `podlease cancel {job_id}` when it is back."
+            ) from None
+        if not impatient:
+            await self._ended(job_id)
