@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from podlease.errors import InputError
@@ -28,11 +28,16 @@ def ensure_program(name: str, cache: Path, say: Callable[[str], None] = lambda _
     """The program's path. The programs that come with it (`initdb` with `postgres`) lie beside it."""
     if name not in _PACKAGES:
         raise InputError(f"podlease can't fetch {name!r}. It can fetch: {', '.join(_PACKAGES)}.")
-    if found := _on_path(name):
-        return found
+    return _on_path(name) or fetch_program(name, [_PACKAGES[name]], cache, say)
+
+
+def fetch_program(
+    name: str, packages: Sequence[str], cache: Path, say: Callable[[str], None] = lambda _: None
+) -> Path:
+    """The path of a program among those conda-forge packages, whatever PATH has."""
     prefix = cache.absolute() / "programs" / name
     if not _is_installed(prefix):
-        _install_in_child(prefix, say)
+        _install_in_child(prefix, packages, say)
     return prefix / "bin" / name
 
 
@@ -50,9 +55,9 @@ def _is_installed(prefix: Path) -> bool:
     return (prefix / _INSTALLED).exists() and (prefix / "bin" / prefix.name).exists()
 
 
-def _install_in_child(prefix: Path, say: Callable[[str], None]) -> None:
+def _install_in_child(prefix: Path, packages: Sequence[str], say: Callable[[str], None]) -> None:
     # py-rattler's threads sometimes crash the interpreter as it exits, so it never loads in ours.
-    command = [sys.executable, "-P", "-m", __name__, str(prefix)]
+    command = [sys.executable, "-P", "-m", __name__, str(prefix), *packages]
     cause = "the installer was stopped"
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -78,7 +83,7 @@ def _say(text: str) -> None:
     print(_SAY + text, flush=True)
 
 
-def _install(prefix: Path) -> None:
+def _install(prefix: Path, packages: list[str]) -> None:
     """Runs in the child, which holds the lock itself: it may outlive a parent that was killed."""
     from filelock import FileLock, Timeout
 
@@ -96,7 +101,7 @@ def _install(prefix: Path) -> None:
     downloads = prefix.with_name(f"{prefix.name}.downloads")
     shutil.rmtree(prefix, ignore_errors=True)
     try:
-        asyncio.run(_solve_and_link(prefix, downloads))
+        asyncio.run(_solve_and_link(prefix, packages, downloads))
         (prefix / _INSTALLED).touch()
     except BaseException:
         shutil.rmtree(prefix, ignore_errors=True)
@@ -105,7 +110,7 @@ def _install(prefix: Path) -> None:
         shutil.rmtree(downloads, ignore_errors=True)
 
 
-async def _solve_and_link(prefix: Path, downloads: Path) -> None:
+async def _solve_and_link(prefix: Path, packages: list[str], downloads: Path) -> None:
     import rattler
     from rattler.install.installer import InstallerReporter
 
@@ -130,7 +135,7 @@ async def _solve_and_link(prefix: Path, downloads: Path) -> None:
     mirror = os.environ.get("CONDA_CHANNEL_ALIAS")
     records = await rattler.solve(
         [f"{mirror.rstrip('/')}/conda-forge" if mirror else "conda-forge"],
-        [_PACKAGES[prefix.name]],
+        packages,
         gateway=rattler.Gateway(cache_dir=downloads / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
@@ -140,7 +145,7 @@ async def _solve_and_link(prefix: Path, downloads: Path) -> None:
 
 if __name__ == "__main__":
     try:
-        _install(Path(sys.argv[1]))
+        _install(Path(sys.argv[1]), sys.argv[2:])
     except BaseException as error:  # whatever it is, the parent reports it as the cause
         with contextlib.suppress(OSError):
             print(" ".join(str(error).split())[:500] or type(error).__name__, flush=True)

@@ -48,6 +48,7 @@ def _day(option: str, text: str | None) -> date | None:
 
 
 def _report(by: "By", since: date | None, until: date | None) -> "Costs":
+    import asyncio
     import time
 
     from podlease.settings import load_settings
@@ -55,11 +56,28 @@ def _report(by: "By", since: date | None, until: date | None) -> "Costs":
     from podlease.store.store import Store
 
     settings = load_settings()
+    if settings.url is not None:
+        return asyncio.run(_ask_server(settings.url, settings.token, by=by, since=since, until=until))
     store = Store.open(settings.database_url, time.time)
     try:
         return spending.costs(store, by, since, until)
     finally:
         store.database.close()
+
+
+async def _ask_server(url: str, token: str | None, **query: object) -> "Costs":
+    from pydantic import TypeAdapter
+
+    from podlease.backends.connection import Connection
+    from podlease.store.spending import Costs
+    from podlease.world import World
+
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError(
+            f"Set PODLEASE_TOKEN to the token of {url}, or unset PODLEASE_URL for your own costs."
+        )
+    async with World().http() as http:
+        return await Connection(http, url.rstrip("/"), token).get(TypeAdapter(Costs), "/costs", **query)
 
 
 def _print_csv(report: "Costs") -> None:
@@ -80,7 +98,8 @@ def _print_csv(report: "Costs") -> None:
 
 
 def _print_table(report: "Costs") -> None:
-    from podlease.cli.describe import dollars, duration, print_table
+    from podlease.cli.describe import print_table
+    from podlease.jobs.figures import dollars, duration
 
     def figures(spend: "Spend") -> list[str]:
         money = (dollars(getattr(spend, column)) for column in _MONEY)

@@ -29,7 +29,7 @@ PHASE_NAMES = {
     "setup": "Upload and set-up",
     "run": "Run",
     "collect": "Collect and release",
-    "overdue": "Not yet deleted",
+    "overdue": "Overdue deletion",
 }
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")

@@ -5,6 +5,7 @@
 const PAUSE_MS = 2000;
 const HIDDEN_PAUSE_MS = 20000; // a tab in the background still shows the bill in its title
 const PATIENCE_MS = 15000;
+const STALE = "The server gives no fresh figures, so these are out of date. Pods may be billing. Trying again…";
 
 function patch(shown, fresh) {
   if (shown.nodeName !== fresh.nodeName) return shown.replaceWith(fresh);
@@ -51,7 +52,9 @@ function rest() {
   for (;;) {
     await rest();
     const fresh = await refresh().then(() => true, () => false);
-    document.getElementById("stale").hidden = fresh;
+    const banner = document.getElementById("stale");
+    if (banner.hidden !== fresh) banner.textContent = fresh ? "" : STALE;
+    banner.hidden = fresh;
     if (!fresh) document.title = "Out of date · podlease";
   }
 })();
