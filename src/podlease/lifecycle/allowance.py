@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from podlease.jobs.params import SimParams
+from podlease.providers.release import LATE_POD_SECONDS, RELEASE_SECONDS
 from podlease.store.records import LeaseRecord
 
 # For weights, `setup` and the model's start. What they take beyond it comes out of the run's time.
@@ -28,6 +29,28 @@ def worst_case(params: SimParams, price_per_hour: float) -> float:
     seconds = params.timeout + (params.watchdogs.swaps + 1) * pod_seconds(params, 0)
     cost = seconds * price_per_hour / 3600
     return cost if params.budget is None else min(cost, params.budget)
+
+
+def budget_left(params: SimParams, leases: Sequence[LeaseRecord], now: float) -> float | None:
+    """USD for the pod that has the work, once the others are paid for, unseen ones too."""
+    if params.budget is None:
+        return None
+    return params.budget - sum(
+        lease.cost(now) + _unseen_seconds(params, lease, now) * lease.price_per_hour / 3600
+        for lease in leases
+        if lease.state != "open"
+    )
+
+
+def _unseen_seconds(params: SimParams, lease: LeaseRecord, now: float) -> float:
+    """How long a pod can have billed that an unanswered create made, and no listing has shown."""
+    if lease.pod_id is not None:
+        return 0.0
+    searched_until = (lease.unclear_at or lease.asked_at) + LATE_POD_SECONDS + RELEASE_SECONDS
+    until, windows = lease.ended_at or max(now, searched_until), params.watchdogs
+    if lease.state == "closed" and until <= searched_until:  # somebody was looking, and there was none
+        return 0.0
+    return min(min(until, lease.deadline) - lease.asked_at, LATE_POD_SECONDS + windows.boot + windows.lease)
 
 
 def may_have_ended_itself(params: SimParams, lease: LeaseRecord, now: float, *, in_touch: bool) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 from podlease.errors import HostError
 from podlease.lifecycle import watchdogs
 from podlease.lifecycle.ledger import SqlLedger
-from podlease.lifecycle.pod_events import checked_data
+from podlease.lifecycle.pod_events import check_time, checked_data
 from podlease.messages import PodEvent
 from podlease.providers.agent import parse
 from podlease.storage.archive import Archive
@@ -27,6 +27,7 @@ class Feed:
 
     def take(self, events: Sequence[PodEvent], pod_now: float, *, caught_up: bool, live: bool = True) -> None:
         """`pod_now` is the pod's clock at this moment. If this raises, the feed must not be used again."""
+        check_time(pod_now)
         new, now = [], self._store.now()
         for event in events:
             if event.number > self.cursor:
@@ -40,6 +41,8 @@ class Feed:
                 )
         if caught_up:
             self._count_run_until(pod_now)
+        elif live and not new:
+            raise HostError("bad_host", "The pod announces events that it does not send.")
         values: dict[str, Any] = {"cursor": self.cursor, "run_seconds": self.run_seconds}
         values.update(pod_now=self._pod_now, run_at=self._run_at, **({"heard_at": now} if live else {}))
         self._store.add_pod_events(self._lease.job_id, self._ledger.fence, self._lease.id, new, **values)

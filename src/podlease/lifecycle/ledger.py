@@ -5,6 +5,8 @@ from dataclasses import fields
 from typing import Any
 
 from podlease.errors import NetworkError, SupersededError
+from podlease.jobs.params import SimParams
+from podlease.lifecycle import allowance
 from podlease.providers.ledger import Lease
 from podlease.store.records import LeaseRecord
 from podlease.store.store import Store
@@ -19,8 +21,8 @@ def lease_of(record: LeaseRecord) -> Lease:
 class SqlLedger:
     """With epoch 0 it is the reaper's, which needs no epoch: it only releases leases that are over."""
 
-    def __init__(self, store: Store, job_id: int, epoch: int, budget: float | None = None) -> None:
-        self._store, self._job_id, self._budget = store, job_id, budget
+    def __init__(self, store: Store, job_id: int, epoch: int, params: SimParams | None = None) -> None:
+        self._store, self._job_id, self._params = store, job_id, params
         self.epoch = epoch
         # Set by a driver that must leave the job to the next one, with its pod as it is.
         self.walking_away = False
@@ -30,6 +32,11 @@ class SqlLedger:
         if self.walking_away:
             raise SupersededError(f"This controller has left job {self._job_id}.")
         return self.epoch
+
+    def check_driver(self) -> None:
+        job = self._store.job(self._job_id)
+        if job.epoch != self.fence or job.ended:
+            raise SupersededError(f"Another controller has taken job {self._job_id}.")
 
     def current(self) -> Lease | None:
         return next(
@@ -90,12 +97,9 @@ class SqlLedger:
                 )
 
     def budget_left(self) -> float | None:
-        if self._budget is None:
+        if self._params is None:
             return None
-        now = self._store.now()
-        return self._budget - sum(
-            each.cost(now) for each in self._store.leases(self._job_id) if each.state != "open"
-        )
+        return allowance.budget_left(self._params, self._store.leases(self._job_id), self._store.now())
 
     def note(self, text: str) -> None:
         with contextlib.suppress(NetworkError):

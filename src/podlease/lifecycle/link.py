@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
-from podlease.errors import HostError, JobError, NetworkError, PodRestartedError
+from podlease.errors import HostError, JobError, NetworkError, PodRestartedError, SupersededError
 from podlease.jobs.params import SimParams
 from podlease.jobs.tiers import MAX_CONSECUTIVE_POLL_FAILURES
 from podlease.lifecycle import watchdogs
@@ -14,7 +14,7 @@ from podlease.lifecycle.allowance import may_have_ended_itself
 from podlease.lifecycle.ledger import SqlLedger, lease_of
 from podlease.providers import GPUProvider
 from podlease.providers.agent import CALL_SECONDS, Agent
-from podlease.providers.release import absence_proves, pods_of
+from podlease.providers.release import NO_ANSWER, absence_proves, pods_of
 from podlease.store.records import LeaseRecord
 from podlease.world import first_of, monotonic
 
@@ -53,6 +53,9 @@ class Link:
                 return answer
             except (NetworkError, TimeoutError) as error:
                 problem = str(error) or "the pod did not answer"
+            except SupersededError:  # to walk away on the pod's word alone would leave it billing
+                self._ledger.check_driver()
+                problem = "the pod says that it has another driver"
             await self.ask_provider()
             self.check_deadline()
             if self.patience is not None and silence >= self.patience:
@@ -82,7 +85,7 @@ class Link:
         try:
             async with asyncio.timeout(max(min(self.lease.deadline - now, 30), 2)):
                 pods = pods_of(await self._provider.listing.fresh(), self.lease, self._ledger)
-        except (NetworkError, TimeoutError):
+        except (*NO_ANSWER, TimeoutError):
             return
         if pods and pods[0].status not in ("stopped", "error"):
             return
@@ -98,5 +101,5 @@ class Link:
     async def _heartbeats(self) -> NoReturn:
         while True:
             await asyncio.sleep(self.heartbeat_seconds)
-            with contextlib.suppress(NetworkError, HostError, PodRestartedError):
+            with contextlib.suppress(NetworkError, HostError, PodRestartedError, SupersededError):
                 await self.agent.health()

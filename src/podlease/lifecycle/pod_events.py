@@ -1,13 +1,17 @@
 """Checks the events that a pod sends, and cuts them down to what is known and bounded."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from podlease.errors import HostError
+from podlease.jobs.job import HOST_REASONS
 from podlease.messages import Owner, PodEvent, Result
 
-Count = Annotated[int, Field(ge=0, le=10**15)]
+MAX_COUNT = 10**15
+_LAST_SECOND = 1e11
+
+Count = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Name = Annotated[str, Field(pattern=r"^[a-z_]{1,40}$")]
 Message = Annotated[str, AfterValidator(lambda text: text[:8000].replace("\0", "\ufffd"))]
 
@@ -51,6 +55,13 @@ class _Result(BaseModel):
     exit_code: int | None = Field(None, ge=0, le=255)
     owner: Owner = "job"
 
+    @model_validator(mode="after")
+    def _counts_as_a_swap(self) -> Self:
+        """Swaps are counted by their reasons, so a pod may not blame its host in words of its own."""
+        if self.owner != "job" and self.reason not in HOST_REASONS:
+            self.reason = "bad_host"
+        return self
+
 
 class _Finished(BaseModel):
     result: _Result
@@ -68,7 +79,15 @@ _SHAPES: dict[str, type[BaseModel]] = {
 }
 
 
+def check_time(seconds: float) -> None:
+    if not 0 <= seconds <= _LAST_SECOND:
+        raise HostError("bad_host", f"The pod's clock reads {seconds:g}.")
+
+
 def checked_data(event: PodEvent) -> dict[str, Any]:
+    check_time(event.at)
+    if event.number > MAX_COUNT:
+        raise HostError("bad_host", "The pod sent an event whose number is out of range.")
     try:
         return _SHAPES[event.kind].model_validate(event.data).model_dump(exclude_none=True)
     except ValidationError:

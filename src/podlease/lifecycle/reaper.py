@@ -13,18 +13,19 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from podlease.errors import HostError, JobError, NetworkError, PodleaseError, SupersededError
+from podlease.errors import HostError, NetworkError, PodleaseError, SupersededError
 from podlease.lifecycle.allowance import may_have_ended_itself
 from podlease.lifecycle.context import Context
 from podlease.lifecycle.ledger import SqlLedger, lease_of
 from podlease.lifecycle.link import LEASE_EXPIRED
+from podlease.lifecycle.results import Results
 from podlease.lifecycle.steps import JobSteps
 from podlease.lifecycle.story import CANCELLED
 from podlease.messages import Result
 from podlease.providers import GPUInstance, GPUProvider
 from podlease.providers.agent import Agent
 from podlease.providers.listing import Listing
-from podlease.providers.release import absence_proves, pods_of, try_release
+from podlease.providers.release import NO_ANSWER, absence_proves, pods_of, try_release
 from podlease.store.records import JobRecord, LeaseRecord
 
 # A driver says that it is there this often, and counts as gone after four silences.
@@ -151,12 +152,15 @@ async def _delete(
     if record.state == "closed":
         store.update_lease(record.job_id, None, record.id, state="releasing", ended_at=None)
     lease, deleted = replace(lease_of(record), ended_at=None), set[str]()
-    ledger.releasing(lease, "lease_expired")
-    if not pods_of(listing, lease, ledger) and record.deadline < context.world.now():
-        lease.ended_at = record.deadline
+    results = Results(context, store.job(record.job_id), store.brief(record.job_id), ledger)
+    manifest = await results.glance(record)
+    finished = manifest.result if manifest is not None and manifest.result.owner == "job" else None
+    ledger.releasing(lease, "lease_expired" if finished is None else finished.reason or "completed")
+    if not pods_of(listing, lease, ledger):
+        lease.ended_at = await results.gone_by(record)
     for pause in _PAUSES:
         await asyncio.sleep(pause)
-        with contextlib.suppress(NetworkError, JobError):
+        with contextlib.suppress(*NO_ANSWER):
             if await try_release(provider, lease, ledger, deleted):
                 if deleted:
                     store.add_event(record.job_id, "reaped", record.id, id=lease.pod_id, why=why)

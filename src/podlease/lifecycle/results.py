@@ -21,6 +21,7 @@ from podlease.store.records import Brief, JobRecord, LeaseRecord
 # A worker's disk is no place for the only copy, so a worker waits for as long as the pod has.
 BUCKET_PATIENCE_SECONDS = 120
 _LAST_TRY_SECONDS = 20
+_GLANCE_SECONDS = 2
 
 
 class Results:
@@ -72,14 +73,26 @@ class Results:
         self._manifests[lease.id] = manifest
         return manifest.result
 
-    def gone_by(self, lease: LeaseRecord) -> float | None:
+    async def gone_by(self, lease: LeaseRecord) -> float | None:
         """The latest that a pod can have lived, if it turns out to have ended itself."""
-        manifest = self._manifests.get(lease.id)
-        ends = [lease.deadline, *([manifest.written_at + LINGER_SECONDS] if manifest else [])]
-        at = max(min(ends), lease.heard_at or lease.asked_at)
+        heard_at, at = lease.heard_at or lease.asked_at, lease.deadline
+        if self._now() - heard_at > LINGER_SECONDS and (manifest := await self.glance(lease)) is not None:
+            stays = self._brief.params.hold if self._archive.bucket is None else LINGER_SECONDS
+            at = min(at, manifest.written_at + stays)
+        at = max(at, heard_at)
         return at if at < self._now() else None
 
+    async def glance(self, lease: LeaseRecord) -> Manifest | None:
+        """The lease's manifest if it is at hand: no deletion waits long for a bucket."""
+        with contextlib.suppress(NetworkError, TimeoutError):
+            async with asyncio.timeout(_GLANCE_SECONDS):
+                return await self._manifest(lease) if lease.ordered else None
+        return None
+
     async def close(self, result: Result) -> None:
+        job = self._store.job(self._job.id)
+        if job.ended and job.epoch == self._ledger.fence:  # the answer to the last try was lost
+            return
         result = await self.finished() or result
         kept = await self.kept()
         for lease in self._ordered():

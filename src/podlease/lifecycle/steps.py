@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import functools
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from podlease.errors import (
     FaultError,
     HostError,
+    InputError,
     JobError,
     NetworkError,
     NotFoundError,
     PodRestartedError,
     ReleaseUnconfirmedError,
-    SupersededError,
 )
 from podlease.jobs.job import HOST_REASONS
 from podlease.lifecycle import allowance, orders, watchdogs
@@ -29,7 +30,7 @@ from podlease.lifecycle.transfer import send
 from podlease.lifecycle.watch import Watch
 from podlease.messages import Result, Terms
 from podlease.providers.ledger import UNANSWERED
-from podlease.providers.release import try_release
+from podlease.providers.release import NO_ANSWER, try_release
 from podlease.storage.archive import job_prefix
 from podlease.storage.export import DamagedError
 from podlease.storage.folder import read_file
@@ -51,13 +52,12 @@ class JobSteps:
         self._brief = self._store.brief(job_id)
         self._params = self._brief.params
         self._provider = context.provider(job.provider)
-        self.ledger = SqlLedger(self._store, job_id, epoch, self._params.budget)
+        self.ledger = SqlLedger(self._store, job_id, epoch, self._params)
         self.results = Results(context, job, self._brief, self.ledger)
 
     async def plan(self) -> Result | None:
+        self.ledger.check_driver()
         job = self._store.job(self._id)
-        if job.epoch != self.ledger.fence or job.ended:
-            raise SupersededError(f"Another controller has taken job {self._id}.")
         if job.verdict is not None:
             return Result(**job.verdict)
         if (result := await self.results.finished()) is not None:
@@ -80,7 +80,10 @@ class JobSteps:
             await self._clear_the_way(leases)
             self._status("provisioning")
         config = orders.provider_config(self._id, self._brief, self._store.leases(self._id))
-        await first_of(self._provider.provision(config, self.ledger), self._hunt_strays())
+        try:
+            await first_of(self._provider.provision(config, self.ledger), self._hunt_strays())
+        except InputError as error:  # such as a key that was revoked after the job was planned
+            raise JobError("provider_refused", str(error)) from error
 
     async def check_host(self) -> None:
         link = self._link()
@@ -103,13 +106,17 @@ class JobSteps:
         health = await link.call(link.agent.health)
         await link.call(lambda: link.agent.set_terms(self._terms(link)))
         if health.disk_id != link.record.disk_id:
+            if not re.fullmatch(r"[\w-]{1,64}", health.disk_id):
+                raise HostError("bad_host", "The pod sent a malformed name for its disk.")
             restarts = []
             if link.record.ordered:
+                if await self.results.finished() is not None:  # since `plan` looked, which now must again
+                    raise PodRestartedError("The pod lost its disk after its work had ended.")
                 self.ledger.note("The pod restarted without its disk. Resuming from the last snapshot.")
                 restarts = [
                     NewEvent("phase", {"name": "restart", "state": "start"}, self._now(), link.lease.id, 0)
                 ]
-            fresh = {"disk_id": health.disk_id[:64], "cursor": 0, "loaded": False, "pod_now": None}
+            fresh = {"disk_id": health.disk_id, "cursor": 0, "loaded": False, "pod_now": None}
             self._store.add_pod_events(self._id, self.ledger.fence, link.lease.id, restarts, **fresh)
         elif link.record.loaded:
             return
@@ -167,7 +174,7 @@ class JobSteps:
         await self.results.close(result)
 
     async def _release(self, records: list[LeaseRecord], reason: str) -> bool:
-        leases = [replace(lease_of(record), ended_at=self.results.gone_by(record)) for record in records]
+        leases = [replace(lease_of(each), ended_at=await self.results.gone_by(each)) for each in records]
         try:
             await self._provider.release(leases, self.ledger, reason)
         except ReleaseUnconfirmedError as error:
@@ -193,7 +200,7 @@ class JobSteps:
         """Delete the pods that unanswered requests turn out to have made. Runs until cancelled."""
         while True:
             await asyncio.sleep(_STRAY_POLL_SECONDS)
-            with contextlib.suppress(NetworkError, JobError):
+            with contextlib.suppress(*NO_ANSWER):
                 leases = self._store.leases(self._id)
                 strays = [
                     each for each in leases if each.state == "releasing" and each.end_reason == UNANSWERED

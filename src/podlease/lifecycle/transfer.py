@@ -6,6 +6,7 @@ from pathlib import Path
 
 from podlease.errors import HostError
 from podlease.lifecycle.link import Link
+from podlease.lifecycle.pod_events import MAX_COUNT
 from podlease.messages import PIECE_BYTES, Snapshot
 from podlease.storage.archive import Archive, blob_key, check_files
 from podlease.storage.export import DamagedError, digest_of
@@ -34,6 +35,8 @@ async def bring_home(link: Link, archive: Archive, prefix: str) -> Snapshot:
     if not snapshot.number:
         return snapshot
     try:
+        if not 0 < snapshot.number <= MAX_COUNT:
+            raise DamagedError("its number is out of range")
         check_files(snapshot.files)
     except DamagedError as error:
         raise HostError("bad_host", f"The pod sent a snapshot that can't be kept: {error}.") from None

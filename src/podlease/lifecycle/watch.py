@@ -1,5 +1,6 @@
 """Follows a pod until its work has ended: stores its events, saves its snapshots, and runs the watchdogs."""
 
+import asyncio
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -40,12 +41,15 @@ class Watch:
             poll = functools.partial(
                 link.agent.events, feed.cursor, wait=wait if began else 0, safe=self._safe
             )
+            asked = monotonic()
             page = await link.call(poll)
             if page.disk_id != link.record.disk_id:
                 raise PodRestartedError("The pod's disk was lost.")
             feed.take(page.events, page.now, caught_up=not page.more)
             if began is None:  # until now the pod may have been waiting for its files
                 began = vitals.last_at = page.now
+            elif not page.events:  # a pod that does not hold the poll open must not make this loop spin
+                await asyncio.sleep(asked + min(wait, 1) - monotonic())
             if "run" in vitals.phases and not self._running and not stopping:
                 self._running = True
                 self.set_status("running")

@@ -40,6 +40,9 @@ class Ledger(Protocol):
     def current(self) -> Lease | None:
         """The lease that an earlier driver opened and did not give up."""
 
+    def check_driver(self) -> None:
+        """Raise `SupersededError` if the job has another driver. A pod's word for that is not enough."""
+
     def open(self, lease: Lease) -> None: ...
 
     def update(self, lease: Lease) -> None: ...
@@ -70,6 +73,9 @@ class MemoryLedger:
 
     def current(self) -> Lease | None:
         return None
+
+    def check_driver(self) -> None:
+        """There is no job to take."""
 
     def open(self, lease: Lease) -> None:
         self.leases[lease.id] = lease

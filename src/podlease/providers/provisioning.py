@@ -30,7 +30,7 @@ from podlease.providers.instance import (
 )
 from podlease.providers.ledger import UNANSWERED, Lease, Ledger
 from podlease.providers.listing import LISTING_SECONDS
-from podlease.providers.release import absence_proves, bind, pods_of
+from podlease.providers.release import NO_ANSWER, RELEASE_SECONDS, absence_proves, bind, pods_of
 from podlease.world import first_of, monotonic, uninterrupted
 
 if TYPE_CHECKING:
@@ -38,8 +38,9 @@ if TYPE_CHECKING:
 
 SEARCH_SECONDS = 20.0
 STOCK_POLL_SECONDS = 30.0
-# Kept back from a budget for the time that a deletion takes.
-RELEASE_SECONDS = 10.0
+# A budget that pays for less than this is not shared with a pod that may or may not exist.
+_TIGHT_BUDGET_SECONDS = 600.0
+_LEAST_CREATE_SECONDS = 5.0
 _MAX_UNCLEAR = 3
 _MAX_LONG_SHOTS = 3
 _API_PAUSES = (1, 2, 4, 8, 15, 30)
@@ -94,7 +95,8 @@ class Provisioning:
                     if (lease := await self._try(offer)) is not None:
                         return lease
             except NetworkError as error:
-                if any(each.pod_id for each in self._open):  # the ledger failed, not the provider
+                # Then the ledger failed, not the provider. The next try finds the lease and settles it.
+                if self._ledger.current() is not None:
                     raise
                 if (pause := next(pauses, None)) is None and monotonic() >= give_up:
                     raise JobError("provider_unreachable", f"No pod could be rented: {error}") from error
@@ -120,6 +122,7 @@ class Provisioning:
 
     async def _try(self, offer: Offer) -> Lease | None:
         while True:
+            await self._settle_if_tight(offer)
             await self._provider.room_to_create()
             lease = self._new_lease(offer)
             request = self._request(offer, lease)
@@ -141,9 +144,21 @@ class Provisioning:
                     raise JobError("provider_unreachable", f"No pod could be rented: {error}") from error
         return lease if await self._acceptable(lease) else None
 
+    async def _settle_if_tight(self, offer: Offer) -> None:
+        """An unanswered create holds some of the budget back, until it is known what came of it."""
+        left = self._ledger.budget_left() if self._open else None
+        if left is not None and left < offer.price_per_hour * _TIGHT_BUDGET_SECONDS / 3600:
+            with contextlib.suppress(ReleaseUnconfirmedError):
+                await self._provider.release(self._open, self._ledger, UNANSWERED)
+                self._open.clear()
+
     async def _create(self, offer: Offer, request: PodRequest, lease: Lease) -> None:
         try:
-            bind(lease, await self._provider.create(offer, request))
+            async with asyncio.timeout(max(lease.deadline - self._now(), _LEAST_CREATE_SECONDS)):
+                bind(lease, await self._provider.create(offer, request))
+        except TimeoutError:
+            lease.unclear_at = self._now()
+            raise CreateUnclearError(f"none came before the {lease.deadline_limit} ran out") from None
         except (CreateUnclearError, asyncio.CancelledError):
             lease.unclear_at = self._now()
             raise
@@ -159,7 +174,7 @@ class Provisioning:
         until = monotonic() + (SEARCH_SECONDS if self._provider.lags else 0)
         while True:
             last = monotonic() >= until
-            with contextlib.suppress(NetworkError):
+            with contextlib.suppress(*NO_ANSWER):
                 pods_of(await self._provider.listing.fresh(), lease, self._ledger)
             if lease.pod_id is not None:
                 return True
@@ -192,7 +207,7 @@ class Provisioning:
     async def _in_countries(self, lease: Lease) -> bool:
         try:
             return await self._provider.in_countries(lease.data_center, self._config.countries)
-        except NetworkError:  # a place that can't be checked is not one to upload to
+        except NO_ANSWER:  # a place that can't be checked is not one to upload to
             return False
 
     def _new_lease(self, offer: Offer) -> Lease:
@@ -241,7 +256,7 @@ class Provisioning:
         )
 
     async def _wait_until_ready(self, lease: Lease) -> None:
-        await first_of(self._until_agent_answers(lease), self._until_pod_fails(lease))
+        await first_of(self._until_agent_answers(lease), self._until_pod_fails(lease), self._until_due(lease))
         if self._config.countries and lease.ready_at is None:
             await self._check_place(lease)
         lease.ready_at = lease.ready_at or self._now()
@@ -250,7 +265,7 @@ class Provisioning:
     async def _check_place(self, lease: Lease) -> None:
         """A create's answer need not say where the pod is, so this is asked again before any upload."""
         for _ in range(0 if lease.data_center or not self._provider.rents else 8):
-            with contextlib.suppress(NetworkError):
+            with contextlib.suppress(*NO_ANSWER):
                 if pods := (await self._provider.listing.fresh()).of_lease(lease.id):
                     bind(lease, pods[0])
             if lease.data_center:
@@ -280,10 +295,8 @@ class Provisioning:
                         window, pause, booted = config.boot_seconds, 0.005, True
             except (NetworkError, PodRestartedError):
                 pass
-            if self._now() >= lease.deadline:
-                raise JobError(
-                    lease.deadline_limit, f"The {lease.deadline_limit} ran out as the pod started."
-                )
+            except SupersededError:
+                self._ledger.check_driver()
             if window <= 0:
                 await self._give_up(lease, f"{problem} in {config.boot_seconds:.0f} s")
             await asyncio.sleep(pause)
@@ -291,10 +304,16 @@ class Provisioning:
             window -= min(monotonic() - began, 30)
             pause = min(pause * 1.2, 0.25 if config.boot_seconds - window < 30 else 1)
 
+    async def _until_due(self, lease: Lease) -> NoReturn:
+        """In short sleeps, as the loop's clock may stand still while this machine is suspended."""
+        while (left := lease.deadline - self._now()) > 0:
+            await asyncio.sleep(min(max(left, 0.001), LISTING_SECONDS))
+        raise JobError(lease.deadline_limit, f"The {lease.deadline_limit} ran out as the pod started.")
+
     async def _until_pod_fails(self, lease: Lease) -> NoReturn:
         while True:
             await asyncio.sleep(LISTING_SECONDS if self._provider.rents else 0.5)
-            with contextlib.suppress(NetworkError):
+            with contextlib.suppress(*NO_ANSWER):
                 now = self._now()
                 pods = pods_of(await self._provider.listing.fresh(), lease, self._ledger)
                 if not pods and absence_proves(self._provider, lease, now):
@@ -304,7 +323,7 @@ class Provisioning:
 
     async def _give_up(self, lease: Lease, problem: str) -> NoReturn:
         lines: list[str] = []
-        with contextlib.suppress(NetworkError):
+        with contextlib.suppress(*NO_ANSWER):
             lines = await self._provider.system_log(lease.pod_id or "")
         log = "".join(f"\n  {line[:500]}" for line in lines[-8:])
         raise HostError(

@@ -18,6 +18,10 @@ LATE_POD_SECONDS = 120.0
 NEW_POD_SECONDS = 30.0
 # How long to keep trying while the provider fails.
 PATIENCE_SECONDS = 90.0
+# Kept back from a budget for the time that a deletion takes.
+RELEASE_SECONDS = 10.0
+# Once a pod may exist, a refused key says as little about it as an outage does.
+NO_ANSWER = (NetworkError, InputError, JobError)
 
 
 def bind(lease: Lease, pod: GPUInstance) -> None:
@@ -62,6 +66,8 @@ async def try_release(provider: "GPUProvider", lease: Lease, ledger: Ledger, del
             lease.listed = lease.listed or bool(deleted)
             ledger.close(lease)
             return True
+        if pods and not deleted:
+            lease.ended_at = None  # it has outlived whatever was expected of it
         if failure is not None:
             raise failure
         if not pods:
@@ -87,7 +93,7 @@ async def release(provider: "GPUProvider", lease: Lease, ledger: Ledger, reason:
             if await try_release(provider, lease, ledger, deleted):
                 return
             searching = not deleted and not absence_proves(provider, lease, provider.world.now())
-        except (NetworkError, InputError, JobError) as error:  # a revoked key, too, leaves the pod billing
+        except NO_ANSWER as error:
             problem, searching = str(error), False
         if pause == 2:
             ledger.note(f"Not yet confirmed that {describe(lease)} is gone. Still checking.")

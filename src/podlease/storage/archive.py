@@ -11,6 +11,7 @@ What the controller carries goes to the folder first, and from there to the buck
 
 import contextlib
 import hashlib
+import itertools
 import json
 import re
 import tarfile
@@ -55,7 +56,6 @@ def blob_key(prefix: str, digest: str) -> str:
 
 def check_files(files: Sequence[FileEntry]) -> None:
     """A pod made this list, so it may say anything."""
-    paths = {file.path for file in files}
     if len(files) > MAX_FILES or sum(file.size for file in files) > MAX_SNAPSHOT_BYTES:
         raise DamagedError("the list of files is over the size limit")
     for file in files:
@@ -64,8 +64,12 @@ def check_files(files: Sequence[FileEntry]) -> None:
             raise DamagedError(f"the path {file.path[:200]!r} is not inside the job's folders")
         if file.size < 0 or not _DIGEST.fullmatch(file.sha256):
             raise DamagedError(f"{file.path[:200]!r} has no valid size and digest")
-    if len(paths) != len(files) or any(path.rpartition("/")[0] in paths for path in paths):
+    # In this order, whatever lies inside a path comes right after it.
+    in_order = sorted(f"{file.path}/" for file in files)
+    if any(later.startswith(earlier) for earlier, later in itertools.pairwise(in_order)):
         raise DamagedError("two files have one path")
+    if len({file.sha256 for file in files}) != len({(file.sha256, file.size) for file in files}):
+        raise DamagedError("two files of different sizes have one digest")
 
 
 class Archive:

@@ -1,0 +1,65 @@
+"""Runs the fault simulation over a range of seeds, or replays one seed step by step.
+
+python benchmarks/fault_simulation.py --seeds 0:20000
+python benchmarks/fault_simulation.py --replay 1234
+"""
+
+import argparse
+import gc
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from pprint import pprint
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.simulation.scenario import from_seed, play
+
+
+def replay(seed: int) -> int:
+    pprint(scenario := from_seed(seed), width=160)
+    outcome = play(scenario)
+    for second, text in outcome.trace:
+        print(f"{second:9.2f}  {text}")
+    if outcome.job is not None:
+        print(f"{outcome.job.status} ({outcome.job.reason}): {outcome.job.message}")
+    for invariant, detail in outcome.violations:
+        print(f"BROKEN {invariant}: {detail}")
+    return bool(outcome.violations)
+
+
+def survey(seeds: range) -> int:
+    endings, exceptions, failed, ran = Counter[str](), Counter[str](), 0, 0
+    try:
+        for seed in seeds:
+            outcome = play(from_seed(seed))
+            ran += 1
+            if ran == 1:
+                gc.freeze()  # what was imported need not be searched for garbage again and again
+            endings[outcome.job.reason or outcome.job.status if outcome.job else "none"] += 1
+            exceptions.update(outcome.exceptions)
+            if outcome.violations:
+                failed += 1
+                print(f"seed {seed}: {': '.join(outcome.violations[0])}", flush=True)
+            if ran % 1000 == 0:
+                print(f"{ran} seeds so far, {failed} failed", file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        print("Interrupted.")
+    print(f"{ran} seeds from {seeds.start}: {failed} broke an invariant. {time.process_time():.0f} s of CPU.")
+    for title, counts in (("Endings", endings), ("Runs with a stated exception", exceptions)):
+        print(f"{title}:", *(f"\n{count:7}  {name}" for name, count in counts.most_common()))
+    return bool(failed)
+
+
+def seed_range(text: str) -> range:
+    first, _, last = text.rpartition(":")
+    return range(int(first or 0), int(last))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seeds", type=seed_range, default=range(300), metavar="FROM:UNTIL")
+    parser.add_argument("--replay", type=int, metavar="SEED")
+    options = parser.parse_args()
+    sys.exit(survey(options.seeds) if options.replay is None else replay(options.replay))

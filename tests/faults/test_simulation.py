@@ -1,0 +1,35 @@
+import pytest
+from support.simulation.crowd import run_crowd
+from support.simulation.scenario import Incident, Scenario, from_seed, play
+
+BATCH = 50
+
+
+@pytest.mark.parametrize("first", range(0, 250, BATCH))
+def test_no_seed_breaks_an_invariant(first):
+    failures = [
+        f"python benchmarks/fault_simulation.py --replay {seed}  # {outcome.violations[0]}"
+        for seed in range(first, first + BATCH)
+        if (outcome := play(from_seed(seed))).violations
+    ]
+    assert not failures, "\n".join(failures)
+
+
+def test_a_seed_replays_exactly():
+    for seed in range(3):
+        first, second = play(from_seed(seed)), play(from_seed(seed))
+        assert len(first.trace) > 10
+        assert (first.trace, first.job) == (second.trace, second.job)
+
+
+def test_a_killed_controller_runs_no_finally():
+    outcome = play(Scenario(incidents=[Incident(("events", 2, 0), "kill")]))
+    assert [machine.pod.deleted_by for machine in outcome.machines] == ["pod"]
+    assert (outcome.job.reason, outcome.violations) == ("lease_expired", [])
+
+
+def test_200_jobs_at_once_stay_under_60_calls_a_minute():
+    crowd = run_crowd(200, job_seconds=1)
+    assert crowd.endings == {"completed": 200}
+    assert (crowd.throttled, crowd.leaked, crowd.violations) == (0, 0, [])
+    assert crowd.calls_a_job <= 4

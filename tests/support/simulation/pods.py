@@ -1,0 +1,400 @@
+"""Scripted pods. They speak the agent's protocol, and end themselves by boot's own rule."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import io
+import json
+import tarfile
+from dataclasses import asdict, dataclass, field
+
+import httpx
+
+from podlease import messages
+from podlease.messages import Order, Result, Terms
+from podlease.pod import boot
+from podlease.testing.faults import Host
+from podlease.testing.pods import IdleBackend
+
+MAX_STARTS = 4  # as on a real pod
+
+
+@dataclass
+class Engine:
+    """What the job's program does, on any pod."""
+
+    rounds: int = 3
+    round_seconds: float = 3.0
+    exit_code: int = 0
+    start_up: dict = field(default_factory=dict)  # seconds of `weights`, `model` and `setup`
+    reports: bool = True  # prints `round=N`
+
+
+@dataclass
+class Quirks:
+    """What is wrong with one pod, beyond what the emulator knows of its host."""
+
+    host: Host = field(default_factory=lambda: Host(boot_delay=0.3, proxy_lag=0))
+    skew: float = 0.0  # of its wall clock
+    free_disk: int = 10**12
+    stalls: str | int | None = None  # in a phase, or before a round: no sign of life from then on
+    spins: int | None = None  # before this round it keeps busy for ever, and gets nowhere
+    slowness: float = 1.0
+    calls: tuple[int, int] = (0, 0)  # model calls, and failures among them, at each pulse
+    ends_with: tuple[int, Result] | None = None  # before this round, as when the model server dies
+    crashes_after: float | None = None  # the container exits this long after each start
+    tamper: object = None  # (route, status, body) -> (status, body)
+
+
+def files_after(rounds):
+    posts = "".join(f'{{"round": {number}}}\n' for number in range(1, rounds + 1))
+    return {"output/posts.jsonl": posts.encode(), "checkpoint/round": str(rounds).encode()}
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+def entries(files):
+    return [{"path": path, "size": len(data), "sha256": sha256(data)} for path, data in sorted(files.items())]
+
+
+@dataclass
+class Disk:
+    id: str
+    standing: boot.Standing
+    has_agent: bool = False
+    order: Order | None = None
+    uploads: dict = field(default_factory=dict)
+    events: list = field(default_factory=list)
+    number: int = 0  # of the latest snapshot
+    files: dict = field(default_factory=dict)
+    blobs: dict = field(default_factory=dict)
+    has_results: bool = False
+    ending: Result | None = None
+    starts: int = 0
+
+
+class Refusal(Exception):
+    pass
+
+
+class Machine:
+    """One pod. What it notes for the invariants is in true time, and takes nothing from its standing."""
+
+    def __init__(self, rig, pod, quirks):
+        self.rig, self.pod, self.quirks = rig, pod, quirks
+        self.job_id = int(pod.name.rpartition("-j")[2])
+        self.params = rig.store.brief(self.job_id).params
+        self.lease_id = pod.env["PODLEASE_LEASE_ID"]
+        self.disk, self.disks = None, 0
+        self.up = self.working = self.ordered = self.has_terms = False
+        self.wanted_at = self.done_at = self.saved_at = self.tried_to_end_at = None
+        self.rounds_run = []
+        self._tasks, self._active = [], set()
+        self._news, self._changed = asyncio.Event(), asyncio.Event()
+
+    def now(self):
+        return self.rig.now() + self.quirks.skew
+
+    async def run(self, env, fresh_disk):
+        self._env = env
+        if fresh_disk or self.disk is None:
+            self.disks += 1
+            standing = boot.Standing(
+                float(env["PODLEASE_DEADLINE"]), float(env["PODLEASE_POD_LEASE_SECONDS"]), self.now()
+            )
+            self.disk = Disk(f"disk-{self.disks}", standing)
+            self.wanted_at, self.done_at, self.saved_at, self.has_terms = self.rig.now(), None, None, False
+        self.up = True
+        self._spawn(self._guard())
+        if self.disk.order is not None:
+            self._begin()
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.quirks.crashes_after):
+                    await asyncio.Event().wait()
+            return 1
+        finally:
+            self.up = self.working = False
+            self._wake_readers()
+            tasks, self._tasks = self._tasks, []
+            for task in tasks:
+                task.cancel()
+
+    def _spawn(self, work):
+        self._tasks.append(task := asyncio.ensure_future(work))
+        task.add_done_callback(lambda _: task.cancelled() or task.result())  # an error reaches the loop
+        return task
+
+    async def _guard(self):
+        while (left := boot.ends_at(self.disk.standing)[0] - self.now()) > 0:
+            await self._nap(left)
+        self.tried_to_end_at = self.tried_to_end_at or self.rig.now()
+        failures = 0
+        while True:
+            status = await self._call_api("DELETE")
+            failures += status // 100 != 2
+            if status in (401, 403, 405) or failures > 3:
+                await self._call_api("POST", "/action", b'{"action": "stop"}')
+            await asyncio.sleep(min(2**failures, 15) if failures else 15)
+
+    async def _nap(self, seconds):
+        """Until then, or until the standing changes in a way that can bring an end nearer."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(max(seconds, 0.001)):
+                await self._changed.wait()
+
+    def _standing_changed(self):
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _call_api(self, method, path="", body=None):
+        url = f"{self._env['RUNPOD_API_URL']}/pods/{self.pod.id}{path}"
+        key = {"Authorization": f"Bearer {self._env['RUNPOD_API_KEY']}"}
+        with contextlib.suppress(httpx.TransportError, TimeoutError):
+            async with asyncio.timeout(10):
+                request = httpx.Request(method, url, headers=key, content=body)
+                return (await self.rig.emulator.handle(request)).status_code
+        return 0
+
+    def _renew(self):
+        self.rig.witness.renews(self)
+        self.disk.standing.alive_at, self.wanted_at = self.now(), self.rig.now()
+
+    def _add(self, kind, /, **data):
+        events = self.disk.events
+        events.append({"number": len(events) + 1, "at": self.now(), "kind": kind, "data": data})
+        self._wake_readers()
+
+    def _wake_readers(self):
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def answer(self, request):
+        route = f"{request.method} /{request.url.path.split('/')[1]}"
+        try:
+            status, body = 200, await self._route(route, request)
+        except Refusal as refusal:
+            status, body = refusal.args[0], "refused"
+        if self.quirks.tamper is not None:
+            status, body = self.quirks.tamper(route, status, body)
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        return httpx.Response(status, content=content, headers={messages.POD_HEADER: self.lease_id})
+
+    async def _route(self, route, request):
+        disk, standing, query = self.disk, self.disk.standing, request.url.params
+        token = request.headers["Authorization"].removeprefix("Bearer ")
+        if sha256(token.encode()) != self._env["PODLEASE_POD_TOKEN_SHA256"]:
+            raise Refusal(401)
+        if (epoch := request.headers.get(messages.EPOCH_HEADER)) is not None:
+            if disk.has_agent:
+                if int(epoch) < standing.epoch:
+                    raise Refusal(409)
+                standing.epoch = int(epoch)
+            self._renew()
+        match route:
+            case "GET /health":
+                return {"stage": "agent" if disk.has_agent else "boot", "disk_id": disk.id}
+            case "PUT /agent":
+                disk.has_agent = True
+            case _ if not disk.has_agent:
+                raise Refusal(410)
+            case "PUT /terms":
+                terms, self.has_terms = Terms(**json.loads(request.content)), True
+                standing.deadline, standing.limit = self.now() + terms.seconds_left, terms.limit
+                standing.lease_seconds, standing.hold_seconds = terms.lease_seconds, terms.hold_seconds
+                self._standing_changed()
+            case "GET /host":
+                status = await self._call_api("GET")
+                api = {"api_status": status} if status else {"api_error": "no answer"}
+                properties = {messages.GPU_COUNT: self.pod.count}
+                return {"properties": properties, "free_disk_bytes": self.quirks.free_disk, **api}
+            case "PUT /order":
+                if disk.order is None:
+                    disk.order, self.ordered = Order.from_json(json.loads(request.content)), True
+                    self._begin()
+                return self._missing()
+            case "GET /uploads":
+                return 0
+            case _ if disk.order is None:
+                raise Refusal(410)
+            case "PUT /uploads":
+                disk.uploads[sha256(request.content)] = request.content
+                self._standing_changed()
+            case "GET /events":
+                return await self._events(int(query["after"]), float(query["wait"]))
+            case "GET /snapshot":
+                return {"number": disk.number, "files": entries(disk.files)}
+            case "POST /blobs":
+                ranges = json.loads(request.content)
+                if any(digest not in disk.blobs for digest, _, _ in ranges):
+                    raise Refusal(410)
+                return b"".join(disk.blobs[digest][at : at + size] for digest, at, size in ranges)
+            case "PUT /stop":
+                self._end(Result(**json.loads(request.content)))
+        return None
+
+    async def _events(self, after, wait):
+        disk = self.disk
+        if after >= len(disk.events) and wait:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait):
+                    await self._news.wait()
+        if not self.up:
+            raise httpx.ReadError("the container has gone")
+        page = disk.events[after : after + 500]
+        more = after + len(page) < len(disk.events)
+        return {"disk_id": disk.id, "now": self.now(), "events": page, "more": more}
+
+    def _missing(self):
+        order = self.disk.order
+        return [each for each in (order.inputs, order.restore) if each and each not in self.disk.uploads]
+
+    def _begin(self):
+        disk = self.disk
+        disk.starts += 1
+        self._parts = []
+        if disk.ending is None and disk.starts > MAX_STARTS:
+            disk.ending = Result("bad_host", "The pod's container keeps restarting.", owner="host")
+        if disk.ending is not None:
+            self._spawn(self._finish())
+            return
+        if disk.starts > 1:
+            self._add("phase", name="restart", state="start")
+        self._parts = [self._spawn(part()) for part in (self._work, self._keep_time, self._pulse)]
+
+    def _end(self, result):
+        if self.disk.ending is None:
+            self.disk.ending, self.working = result, False
+            for part in self._parts:
+                part.cancel()
+            self._spawn(self._finish())
+
+    async def _busy(self, area, seconds):
+        while seconds > 0:
+            await asyncio.sleep(step := min(seconds, self.disk.order.pulse_seconds))
+            seconds -= step
+            self._active.add(area)
+            self._renew()
+
+    async def _pulse(self):
+        while True:
+            await asyncio.sleep(self.disk.order.pulse_seconds)
+            calls, failures = self.quirks.calls if self.working else (0, 0)
+            if self._active or calls:
+                self._add("pulse", active=sorted(self._active), calls=calls, failures=failures)
+                self._active.clear()
+
+    async def _work(self):
+        disk, quirks, engine = self.disk, self.quirks, self.rig.engine
+        while self._missing():
+            await self._changed.wait()
+        for phase, seconds in engine.start_up.items():
+            self._add("phase", name=phase, state="start")
+            if quirks.stalls == phase:
+                await asyncio.Event().wait()
+            await self._busy("setup" if phase == "setup" else "model", seconds)
+            self._add("phase", name=phase, state="end")
+        if not disk.number and disk.order.restore is not None:
+            with tarfile.open(fileobj=io.BytesIO(disk.uploads[disk.order.restore])) as archive:
+                disk.files = {member.name: archive.extractfile(member).read() for member in archive}
+        done = int(disk.files.get("checkpoint/round", 0))
+        disk.standing.run_ends = disk.standing.run_ends or self.now() + disk.order.run_seconds
+        disk.standing.grace_seconds, disk.has_results = disk.order.grace_seconds, True
+        self._renew()
+        self._standing_changed()
+        self._add("phase", name="run", state="start")
+        self.rig.witness.engine_starts(self, done)
+        self.working = True
+        for number in range(done + 1, engine.rounds + 1):
+            if quirks.ends_with is not None and quirks.ends_with[0] == number:
+                return self._end(quirks.ends_with[1])
+            if quirks.stalls == number:
+                await asyncio.Event().wait()
+            seconds = float("inf") if quirks.spins == number else engine.round_seconds * quirks.slowness
+            await self._busy("engine", seconds)
+            self.rounds_run.append(number)
+            self._take(files_after(number))
+            if engine.reports:
+                self._add("progress", round=number)
+            self._add("snapshot", number=disk.number, stored=self._store())
+        code = engine.exit_code
+        return self._end(Result("engine_failed", "The engine failed.", code) if code else Result(exit_code=0))
+
+    async def _keep_time(self):
+        standing, began = self.disk.standing, self.now()
+        while True:
+            stop_at = standing.deadline - boot.stop_margin(standing.deadline - began, 0)
+            limit = standing.limit
+            if standing.run_ends is not None and standing.run_ends < stop_at:
+                stop_at, limit = standing.run_ends, "timeout"
+            if self.now() >= stop_at:
+                return self._end(Result(limit, f"The job was stopped, as its {limit} was running out."))
+            await self._nap(stop_at - self.now())
+
+    def _take(self, files):
+        self.disk.number, self.disk.files = self.disk.number + 1, files
+        self.disk.blobs.update({sha256(content): content for content in files.values()})
+
+    def _store(self, manifest=None):
+        disk, bucket = self.disk, self.rig.bucket
+        if disk.order.bucket is None or bucket.down:
+            return False
+        put = functools.partial(bucket.put, prefix=disk.order.bucket.prefix)
+        if disk.number:
+            for content in disk.files.values():
+                put(f"blobs/{sha256(content)}", content)
+            put("snapshot.json", json.dumps({"number": disk.number, "files": entries(disk.files)}).encode())
+        if manifest is not None:
+            put(f"logs/{1:012}.jsonl", "\n".join(map(json.dumps, disk.events)).encode())
+            put("manifest.json", json.dumps(manifest).encode())
+        self._renew()
+        return True
+
+    async def _finish(self):
+        disk, standing = self.disk, self.disk.standing
+        self._renew()
+        self._add("phase", name="collect", state="start")
+        await asyncio.sleep(0.2)
+        if disk.has_results:
+            self._take(disk.files)
+        result, files = asdict(disk.ending), entries(disk.files) if disk.number else None
+        manifest = {"result": result, "files": files, "written_at": self.now()}
+        stored = self._store(manifest)
+        standing.done_at, self.done_at = standing.done_at or self.now(), self.done_at or self.rig.now()
+        self._add("finished", result=result, stored=stored)
+        self._standing_changed()
+        while disk.order.bucket is not None and not stored:
+            await asyncio.sleep(8)
+            stored = self._store(manifest)
+        if stored:
+            standing.saved_at = standing.saved_at or self.now()
+            self.saved_at = self.saved_at or self.rig.now()
+            self._standing_changed()
+
+
+class ScriptedPods(IdleBackend):
+    def __init__(self, rig, quirks):
+        self._rig, self._quirks = rig, quirks
+        self._machines = {}
+
+    def machine(self, pod):
+        """The n-th pod that is made has the n-th quirks."""
+        if pod.id not in self._machines:
+            number = self._rig.emulator.history.index(pod)
+            quirks = self._quirks[number] if number < len(self._quirks) else Quirks()
+            self._machines[pod.id] = Machine(self._rig, pod, quirks)
+        return self._machines[pod.id]
+
+    async def run(self, pod, env, *, fresh_disk):
+        return await self.machine(pod).run(env, fresh_disk)
+
+    async def listening(self, pod):
+        return self.machine(pod).up
+
+    async def request(self, pod, request):
+        if not (machine := self.machine(pod)).up:
+            raise httpx.ConnectError("connection refused")
+        return await machine.answer(request)

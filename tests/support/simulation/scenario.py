@@ -1,0 +1,310 @@
+"""One simulated job: what a seed makes go wrong, and playing that to the end."""
+
+import asyncio
+import contextvars
+import random
+from dataclasses import dataclass, field
+
+from support.simulation.pods import Engine, Quirks
+from support.simulation.rig import Rig
+
+from podlease.errors import SupersededError
+from podlease.messages import Result
+from podlease.testing.faults import Host
+from podlease.testing.virtual_time import DeadlockError, TimeLimitError, run_virtual
+
+# Short, so that a seed is cheap. The defaults have tests of their own.
+WINDOWS = {"lease": 60, "stuck": 30, "unreachable": 15, "boot": 12}
+JOB = {"timeout": 120, "hold": 90, "watchdogs": WINDOWS}
+# Past every deadline of such a job.
+HORIZON_SECONDS = 3000
+
+# Each moment, and how many of them a job without faults has.
+MOMENTS = {
+    "catalog": 2, "create": 1, "health": 8, "agent": 1, "terms": 2, "host": 1, "order": 1, "uploads": 2,
+    "events": 7, "snapshot": 4, "blobs": 3, "store": 4, "delete": 1, "pods": 2, "write": 28,
+}
+
+
+@dataclass
+class Incident:
+    """`what` names a method of `Play`. It happens at a second, or at (moment, nth, steps later)."""
+
+    when: float | tuple[str, int, int]
+    what: str
+    how: tuple = ()
+
+
+@dataclass
+class Scenario:
+    job: dict = field(default_factory=dict)
+    engine: Engine = field(default_factory=Engine)
+    quirks: list[Quirks] = field(default_factory=list)
+    incidents: list[Incident] = field(default_factory=list)
+    bucket: bool = False
+    sweeps: tuple[float, ...] = ()
+    seed: int = 0
+
+
+@dataclass
+class Outcome:
+    job: object
+    violations: list[tuple[str, str]]
+    exceptions: set[str]
+    trace: list[tuple[float, str]]
+    machines: list
+    bill: float = 0.0
+    steps: int = 0
+
+    @property
+    def broken(self):
+        return {invariant for invariant, _ in self.violations}
+
+
+class Play:
+    def __init__(self, rig):
+        self.rig, self.witness, self.faults = rig, rig.witness, rig.faults
+        self._due = 0.0
+        self._timers = []
+        self.over = False
+
+    def later(self, seconds, action, *args):
+        loop = asyncio.get_running_loop()
+        self._due = max(self._due, self.rig.clock + seconds)
+        self._timers.append(loop.call_later(seconds, action, *args, context=contextvars.Context()))
+
+    def happen(self, incident, process=None):
+        if not self.over:
+            self.witness.note(f"* {incident.what} {incident.how}")
+            drivers = [each for each in self.rig.processes if each.name.startswith("driver")]
+            # In a context of no process, so that what it sets off does not stop with one.
+            action = getattr(self, incident.what)
+            contextvars.Context().run(action, process or drivers[-1], *incident.how)
+
+    def watched(self, process):
+        process.task.add_done_callback(
+            lambda _: process.dead or self.witness.driver_left(process), context=contextvars.Context()
+        )
+
+    def attach(self, _=None):
+        if not self.rig.store.job(1).ended:
+            self.watched(self.rig.drive())
+
+    def sweep(self, _=None):
+        self.watched(self.rig.sweep())
+
+    def kill(self, process, back_after=None):
+        self.witness.controller_absent = True
+        process.kill()
+        if back_after is not None:
+            self.later(back_after, self.attach)
+
+    def suspend(self, process, seconds, attach_after=None, interrupted=False):
+        self.witness.controller_absent = True
+        process.suspend(seconds)
+        if attach_after is not None:
+            self.later(attach_after, self.attach)
+        self.later(seconds, process.interrupt if interrupted else int)
+
+    def interrupt(self, process, again_after=None):
+        self.later(0, process.interrupt)
+        if again_after is not None:
+            self.later(again_after, process.interrupt)
+
+    def cancel(self, _):
+        """`podlease cancel`, from another terminal."""
+        self.later(0, lambda: self.rig.store.update_job(1, None, cancel_asked_at=self.rig.now()))
+
+    def offline(self, _, seconds):
+        self.witness.controller_absent = True
+        self.rig.offline_until = self.rig.now() + seconds
+
+    def database_out(self, _, seconds):
+        self.witness.controller_absent = True
+        self.rig.database_out_until = self.rig.now() + seconds
+
+    def write_fails(self, _, fault):
+        self.witness.controller_absent = True
+        self.rig.failing_writes.append(fault)
+
+    def bucket_out(self, _, seconds):
+        if self.rig.bucket is not None:
+            self.rig.bucket.out_until = self.rig.now() + seconds
+
+    def api_fails(self, _, call, answer, options):
+        self.witness.api_failed = self.witness.api_failed or call not in ("create", "catalog")
+        self.faults.fail(call, answer, **options)
+
+    def sold_out(self, _, what, seconds):
+        self.faults.no_stock.add(what)
+        self.faults.catalog_claims_stock = True
+        self.later(seconds, self.faults.no_stock.discard, what)
+
+    def no_balance(self, _):
+        self.faults.no_balance = True
+        self.pod(None, "stop")
+
+    def pod(self, _, action, options=None):
+        for pod in self.rig.emulator.pods[-1:]:
+            getattr(self.rig.emulator, action)(pod.id, **options or {})
+
+    def partition(self, _, kind, seconds):
+        for pod in self.rig.emulator.pods[-1:]:
+            pod.host.proxy = kind
+            self.later(seconds, setattr, pod.host, "proxy", "up")
+
+    async def to_the_end(self):
+        while True:
+            for process in self.rig.processes:
+                await process.ended()
+            if self.rig.clock > self._due:
+                break
+            await asyncio.sleep(self._due - self.rig.clock + 0.01)
+        self.over = True
+        await asyncio.sleep(HORIZON_SECONDS)
+
+    def heal(self):
+        self.faults.failures.clear()
+        self.rig.failing_writes.clear()
+
+
+async def _play(scenario):
+    async with Rig(scenario.engine, scenario.quirks, bucket=scenario.bucket, seed=scenario.seed) as rig:
+        play, witness = Play(rig), rig.witness
+        # Another installation's job 1, and a pod that podlease did not make.
+        witness.foreign = [
+            rig.emulator.add_foreign_pod("fishcloud-sim-j1", {"PODLEASE_LEASE_ID": "0" * 32}),
+            rig.emulator.add_foreign_pod("notebook"),
+        ]
+        await rig.submit(**{**JOB, **scenario.job})
+        play.attach()
+        for incident in scenario.incidents:
+            if incident.when == 0:
+                play.happen(incident)
+            elif isinstance(incident.when, tuple):
+                moment, nth, steps = incident.when
+                rig.at(moment, lambda who, what=incident: play.happen(what, who), nth=nth, steps=steps)
+            else:
+                play.later(incident.when, play.happen, incident)
+        for second in scenario.sweeps:
+            play.later(second, play.sweep)
+        try:
+            async with asyncio.timeout(4 * HORIZON_SECONDS):
+                await play.to_the_end()
+        except TimeoutError:
+            witness.broken("one end state", "a controller never finished")
+        witness.check_records()
+        witness.check_bounds()
+        play.heal()
+        if rig.emulator.pods or rig.store.unclosed_leases() or not rig.store.job(1).ended:
+            await (sweep := rig.sweep()).ended()
+            if sweep.error is not None and not isinstance(sweep.error, SupersededError):
+                witness.broken("no crash", f"the last sweep raised {sweep.error!r}")
+        await witness.check_ending()
+        for event in rig.store.all_events(1, ["status", "pod", "notice", "reaped"]):
+            witness.trace.append((event.at - rig.now() + rig.clock, f"job: {event.kind} {event.data}"))
+        for pod in rig.emulator.history:
+            life = f"{pod.id} (${pod.cost}/h) is made, and bills {pod.billed_seconds(rig.now()):.1f} s"
+            witness.trace.append((pod.created_at - rig.now() + rig.clock, f"{life} ({pod.deleted_by})"))
+        trace, bill = sorted(witness.trace, key=lambda line: line[0]), sum(rig.emulator.bill().values())
+        found = (witness.violations, witness.exceptions, trace, rig.machines)
+        return Outcome(rig.job(), *found, bill, rig.processes[0].steps)
+
+
+def play(scenario):
+    try:
+        return run_virtual(lambda: _play(scenario))
+    except (DeadlockError, TimeLimitError) as error:
+        return Outcome(None, [("one end state", str(error))], set(), [], [])
+
+
+def from_seed(seed):
+    rng = random.Random(seed)
+    job = {}
+    if rng.random() < 0.35:
+        job["budget"] = round(0.8 / 3600 * rng.choice([15, 40, 80, 200, 400]), 4)
+    if rng.random() < 0.1:
+        job["timeout"] = rng.choice([5, 20])
+    if rng.random() < 0.15:
+        job["wait_for_stock"] = 70
+    engine = Engine(
+        rounds=rng.choice([1, 2, 2, 3]),
+        round_seconds=rng.choice([0.5, 1.5, 1.5, 8]),
+        exit_code=int(rng.random() < 0.1),
+        start_up={"weights": 1} if rng.random() < 0.2 else {},
+    )
+    quirks = [_quirks(rng) for _ in range(rng.choice([0, 0, 1, 1, 2, 3]))]
+    incidents = [_incident(rng) for _ in range(rng.choice([1, 1, 2, 2, 3, 4]))]
+    sweeps = sorted(round(rng.expovariate(1 / 80), 2) for _ in range(rng.choice([0, 0, 1, 3])))
+    return Scenario(job, engine, quirks, incidents, rng.random() < 0.4, tuple(sweeps), seed)
+
+
+def _quirks(rng):
+    host = Host(boot_delay=rng.choice([0, 0, 0.3, 1]), proxy_lag=0, keeps_disk=rng.random() < 0.5)
+    quirks = Quirks(host, skew=rng.choice([0, 0, 0, 3, -3, 400, -400, -7200]))
+    host.cost_factor = rng.choice([1, 1, 1, 1, 1.5, 0.8])
+    host.unseen_for = rng.choice([0, 0, 0, 3, 20])
+    owner, name, value = rng.choice(
+        [
+            *[(host, "keeps_disk", host.keeps_disk)] * 4,
+            (host, "never_starts", "no space left on device"),
+            (host, "reaches_api", False),
+            (host, "proxy", rng.choice(["down", "silent"])),
+            (host, "cost_factor", 9),
+            (quirks, "free_disk", 10),
+            (quirks, "stalls", rng.choice(["weights", 1, 2])),
+            (quirks, "spins", 2),
+            (quirks, "calls", (12, 12)),
+            (quirks, "ends_with", (rng.choice([1, 2]), Result("llm_errors", "vLLM died.", owner="host"))),
+            (quirks, "crashes_after", rng.choice([2, 5, 20])),
+        ]
+    )
+    setattr(owner, name, value)
+    return quirks
+
+
+def _incident(rng):
+    def span():
+        return rng.choice([0.3, 2, 10, 25, 50, 100, 400])
+
+    def perhaps(value):
+        return value if rng.random() < 0.6 else None
+
+    moment = rng.choice([*MOMENTS, "create", "create", "delete", "write", "write", "write"])
+    when = (
+        moment,
+        rng.randint(1, MOMENTS[moment] + rng.choice([0, 0, 1])),
+        rng.choice([0, rng.randint(1, 12)]),
+    )
+    when = when if rng.random() < 0.75 else round(rng.expovariate(1 / 15), 2)
+    early = rng.choice([0, 0, when])
+    lost = {"times": rng.choice([1, 1, 2]), "takes_effect": True, "late": rng.choice([0, 5, 40, 100, 200])}
+    failing = {"seconds": span(), "caller": rng.choice([None, "account"])}
+    answer = rng.choice([500, 503, 429, "hang", "drop", "unreachable"])
+    return Incident(
+        *rng.choice(
+            [
+                *[(when, "kill", (perhaps(span()),))] * 5,
+                *[(when, "suspend", (span(), perhaps(span() / 2), rng.random() < 0.3))] * 3,
+                *[(when, "interrupt", (perhaps(rng.choice([0.01, 0.3, 3])),))] * 2,
+                (when, "cancel"),
+                (when, "attach"),
+                (when, "sweep"),
+                (when, "offline", (span(),)),
+                (when, "database_out", (span(),)),
+                *[(when, "write_fails", (rng.choice(["refused", "unconfirmed"]),))] * 2,
+                (when, "bucket_out", (span(),)),
+                *[(early, "api_fails", ("create", rng.choice([500, "hang", "drop"]), lost))] * 3,
+                (early, "api_fails", ("create", rng.choice([answer, 400, 402, 403, 422]), {"times": 2})),
+                *[(early, "api_fails", (rng.choice(["delete", "delete", "list", "any"]), answer, failing))]
+                * 3,
+                (early, "api_fails", ("delete", 500, {"times": 1, "takes_effect": True})),
+                (when, "api_fails", ("any", 401, {**failing, "caller": "account"})),
+                (early, "sold_out", (rng.choice(["NVIDIA L40S", "SECURE", "COMMUNITY"]), span())),
+                (when, "no_balance"),
+                (when, "pod", ("delete",)),
+                *[(when, "pod", ("restart", {"keep_disk": rng.random() < 0.5}))] * 2,
+                *[(when, "partition", (rng.choice(["down", "silent"]), span()))] * 2,
+            ]
+        )
+    )
