@@ -19,6 +19,7 @@ from podlease.jobs.text import read_text
 MAX_ENV_BYTES = 2**20
 _OTHERS = ("runpod_", "minio_", "temporal_", "hf_")
 _BUCKET = ("minio_endpoint", "minio_access_key", "minio_secret_key", "minio_bucket")
+_LIMITS = {"max_pods": "a whole number from 1 up", "max_usd_per_hour": "a number above 0, such as 12.50"}
 
 
 class Settings(BaseSettings):
@@ -44,6 +45,9 @@ class Settings(BaseSettings):
     minio_bucket: str | None = None
     temporal_address: str | None = None
     temporal_namespace: str = "default"
+    max_pods: int | None = Field(None, ge=1, le=10**6)
+    max_usd_per_hour: float | None = Field(None, gt=0, allow_inf_nan=False)
+    webhook_url: str | None = Field(None, repr=False)  # chat services put their key in it
     hf_endpoint: str = "https://huggingface.co"
     hf_token: str | None = Field(None, repr=False)
 
@@ -86,6 +90,13 @@ class Settings(BaseSettings):
     @classmethod
     def _address(cls, url: str | None) -> str | None:
         return url if url is None else _http_url(url)
+
+    @field_validator("webhook_url")
+    @classmethod
+    def _webhook(cls, url: str | None) -> str | None:
+        if url is not None:
+            _http_url(url.replace("?", "/"))  # this one may have a query, and keeps its last slash
+        return url
 
     @field_validator("runpod_proxy_url")
     @classmethod
@@ -158,6 +169,8 @@ def load_settings() -> Settings:
             message = detail["msg"].removeprefix("Value error, ")
             if detail["type"] == "bool_parsing":
                 message = "expected true or false"
+            elif detail["loc"] and detail["loc"][0] in _LIMITS:
+                message = f"expected {_LIMITS[str(detail['loc'][0])]}. For no limit, unset it"
             if detail["loc"]:
                 name = variable(str(detail["loc"][0]))
                 line = None if name in os.environ else _dotenv().get(name, (None, ""))[0]

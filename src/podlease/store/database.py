@@ -10,9 +10,12 @@ from typing import Any
 from sqlalchemy import Connection, Engine, StaticPool, create_engine, event, exc, inspect, make_url, text
 
 from podlease.errors import InputError, NetworkError, missing_extra
+from podlease.store.columns import to_json
 from podlease.store.schema import HEAD
 
 _MIGRATION_LOCK = 0x706F646C
+# Calls block their event loop, so none may wait long for a server that has vanished.
+_POSTGRESQL_WAITS = {"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 15_000}
 
 
 class DatabaseError(NetworkError):
@@ -88,12 +91,18 @@ def _engine(address: str) -> Engine:
         raise InputError("PODLEASE_DATABASE_URL is not a URL such as postgresql://user@host/name.") from None
     if url.get_backend_name() == "postgresql":
         try:
-            return create_engine(url, pool_pre_ping=True, connect_args={"connect_timeout": 5})
+            limits = {name: value for name, value in _POSTGRESQL_WAITS.items() if name not in url.query}
+            engine = create_engine(url, pool_pre_ping=True, json_serializer=to_json, connect_args=limits)
         except ImportError:
             raise missing_extra("server", "PostgreSQL") from None
+        event.listen(engine, "connect", _bound_locks)
+        return engine
     if url.get_backend_name() != "sqlite":
         raise InputError(f"PODLEASE_DATABASE_URL names {url.get_backend_name()}. Use SQLite or PostgreSQL.")
-    options: dict[str, Any] = {"connect_args": {"timeout": 30, "isolation_level": None}}
+    options: dict[str, Any] = {
+        "json_serializer": to_json,
+        "connect_args": {"timeout": 30, "isolation_level": None},
+    }
     if url.database in (None, "", ":memory:"):
         return create_engine(url, poolclass=StaticPool, **options)
     path = Path(url.database)
@@ -106,6 +115,12 @@ def _engine(address: str) -> Engine:
     engine = create_engine(url, **options)
     event.listen(engine, "connect", _use_wal)
     return engine
+
+
+def _bound_locks(connection: Any, _: object) -> None:
+    # A worker that froze, or lost its network, in a transaction would keep its job from the next worker.
+    connection.execute("SET idle_in_transaction_session_timeout = '30s'")
+    connection.commit()
 
 
 def _use_wal(connection: sqlite3.Connection, _: object) -> None:

@@ -9,6 +9,8 @@ from podlease.jobs.job import ENDED
 from podlease.jobs.params import SimParams
 from podlease.market.demand import Demand
 
+UNDER_WAY = ("queued", "provisioning", "starting", "running", "collecting")
+
 
 class Brief(BaseModel):
     """All that was settled when the job was submitted. It never changes."""

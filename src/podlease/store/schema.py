@@ -11,8 +11,9 @@ from sqlalchemy import (
     Integer,
     MetaData,
     Table,
-    Text,
 )
+
+from podlease.store.columns import Text
 
 HEAD = "0001"
 
@@ -53,6 +54,16 @@ jobs = Table(
     Column("last_event", BigInteger, nullable=False),
     Column("created_at", Double, nullable=False),
     Column("ended_at", Double),
+    Column("idempotency_key", Text, unique=True),
+    Column("request_digest", Text),
+    # Encrypted, and erased by the transaction that ends the job.
+    Column("sealed_secrets", Text),
+    Column("workflow_started_at", Double),
+    # When Temporal began the attempt that last took the job.
+    Column("turn", Double),
+    # The USD an hour that the job waits for under the limits, and whether they are now set aside for it.
+    Column("room_price", Double),
+    Column("room_held", Boolean),
     Index("jobs_by_status", "status", "id"),
     sqlite_autoincrement=True,
 )
@@ -122,4 +133,41 @@ model_routing = Table(
     Column("max_rounds", Integer, nullable=False),
     Column("vllm_args", Text),
     Column("target_agents", Integer, nullable=False),
+)
+
+# One row.
+installation = Table(
+    "installation",
+    metadata,
+    # Random. It names the task queue and the schedule, so that installations can share a namespace.
+    Column("id", Text, primary_key=True),
+    Column("key_fingerprint", Text),
+    Column("max_pods", Integer),
+    Column("max_usd_per_hour", Double),
+    Column("has_webhook", Boolean, nullable=False),
+)
+
+# The messages that a workflow's history refers to, until their job ends.
+messages = Table(
+    "messages",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("job_id", Integer, ForeignKey("jobs.id"), nullable=False),
+    Column("text", Text, nullable=False),
+    Index("messages_by_job", "job_id"),
+    sqlite_autoincrement=True,
+)
+
+# What the webhook is to be told.
+outbox = Table(
+    "outbox",
+    metadata,
+    Column("job_id", Integer, ForeignKey("jobs.id"), primary_key=True),
+    # The lease whose deletion is unconfirmed. Empty for the job's end.
+    Column("lease_id", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("tries", Integer, nullable=False),
+    # Null once it is delivered or given up.
+    Column("due_at", Double),
+    Index("outbox_by_due", "due_at"),
 )

@@ -8,17 +8,20 @@ from typing import Any, Self
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
 
 from podlease.errors import MissingRoutingError, NotFoundError, SupersededError
-from podlease.jobs.job import ENDED, Event
+from podlease.jobs.job import CANCELLED, ENDED, Event
 from podlease.jobs.tiers import TIERS, ModelRouting
+from podlease.store import outbox, room
 from podlease.store.database import Database
-from podlease.store.records import Brief, JobRecord, LeaseRecord, NewEvent
-from podlease.store.schema import events, jobs, leases, model_routing
+from podlease.store.records import UNDER_WAY, Brief, JobRecord, LeaseRecord, NewEvent
+from podlease.store.schema import events, jobs, leases, messages, model_routing
 
 MAX_JOB_ID = 2**31 - 1
+_MAX_EVENT = 2**63 - 1
 
 # Built once: these run at every poll.
 _JOB = select(*(jobs.c[each.name] for each in fields(JobRecord))).where(jobs.c.id == bindparam("job"))
 _EPOCH = select(jobs.c.epoch, jobs.c.status).where(jobs.c.id == bindparam("job")).with_for_update()
+_TURN = _EPOCH.add_columns(jobs.c.turn)
 _SET_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
 _SET_LEASE = update(leases).where(leases.c.id == bindparam("lease"))
 _LEASES = select(leases).where(leases.c.job_id == bindparam("job")).order_by(leases.c.number)
@@ -29,6 +32,8 @@ class Store:
     def __init__(self, database: Database, now: Callable[[], float]) -> None:
         self.database = database
         self.now = now
+        # This process's own. Those that the server recorded hold as well.
+        self.limits = room.Limits()
 
     @classmethod
     def open(cls, url: str, now: Callable[[], float]) -> Self:
@@ -80,22 +85,29 @@ class Store:
         with self.database.read() as connection:
             return Brief.model_validate(connection.scalar(select(jobs.c.brief).where(jobs.c.id == job_id)))
 
-    def unfinished(self, provider: str) -> list[JobRecord]:
-        running = ("queued", "provisioning", "starting", "running", "collecting")
-        query = select(*_JOB.selected_columns).where(jobs.c.status.in_(running), jobs.c.provider == provider)
+    def unfinished(self, provider: str | None = None) -> list[JobRecord]:
+        query = select(*_JOB.selected_columns).where(jobs.c.status.in_(UNDER_WAY))
+        if provider is not None:
+            query = query.where(jobs.c.provider == provider)
         with self.database.read() as connection:
             return [JobRecord(*row) for row in connection.execute(query.order_by(jobs.c.id))]
 
-    def take(self, job_id: int, driver: str | None, *, unless_past: int | None = None) -> int:
-        """Become the job's one driver, and give the new epoch. An ended job can't be taken."""
+    def take(
+        self, job_id: int, driver: str | None, *, unless_past: int | None = None, turn: float | None = None
+    ) -> int:
+        """Become the job's one driver, and give the new epoch. An ended job can't be taken.
+
+        Nor can it be taken with an earlier `turn` than the last, as by an attempt that was held up on its way.
+        """
         with self.database.write() as connection:
-            epoch, status = connection.execute(_EPOCH, {"job": job_id}).one()
-            if status in ENDED or (unless_past is not None and epoch != unless_past):
+            epoch, status, last_turn = connection.execute(_TURN, {"job": job_id}).one()
+            late = turn is not None and last_turn is not None and turn < last_turn
+            if status in ENDED or late or (unless_past is not None and epoch != unless_past):
                 raise SupersededError(
                     f"Job {job_id} has ended, or has just been taken by another controller."
                 )
             values = {"epoch": epoch + 1, "driver": driver, "driver_seen_at": self.now()}
-            connection.execute(_SET_JOB, {"job": job_id, **values})
+            connection.execute(_SET_JOB, {"job": job_id, "turn": turn or last_turn, **values})
         return int(epoch + 1)
 
     def update_job(self, job_id: int, epoch: int | None, **values: Any) -> None:
@@ -104,16 +116,29 @@ class Store:
 
     def set_status(self, job_id: int, epoch: int, status: str, **values: Any) -> None:
         with self._fenced(job_id, epoch) as connection:
-            changed = connection.execute(
-                _SET_JOB.where(jobs.c.status != status), {"job": job_id, "status": status, **values}
-            )
-            if changed.rowcount:
-                self._append(connection, job_id, [NewEvent("status", {"status": status}, self.now())])
+            self._set_status(connection, job_id, status, values)
+
+    def cancel_if_unrented(self, job_id: int, message: str | None) -> bool:
+        """End a queued job for which no pod was ever asked. Its driver, if it has one, can then rent none."""
+        with self.database.write() as connection:
+            _, status = connection.execute(_EPOCH, {"job": job_id}).one()
+            if status != "queued" or connection.execute(_LEASES, {"job": job_id}).first() is not None:
+                return False
+            ending = {"reason": CANCELLED, "message": message, "ended_at": self.now()}
+            self._set_status(connection, job_id, "cancelled", ending)
+        return True
+
+    def hold_room(self, job_id: int, epoch: int) -> None:
+        """Set a pod aside for the job under the limits, or raise `NoRoomError`."""
+        with self._fenced(job_id, epoch) as connection:
+            room.hold(connection, job_id, self.limits)
 
     def add_lease(self, job_id: int, epoch: int, **values: Any) -> None:
+        """Raises `NoRoomError` for a server's job whose pod would go over the limits."""
         flags = dict.fromkeys(("gpu_type_at_fault", "checked", "ordered", "loaded"), False)
         row = {"job_id": job_id, "state": "open", "cursor": 0, "run_seconds": 0, **flags, **values}
         with self._fenced(job_id, epoch) as connection:
+            room.hold(connection, job_id, self.limits, row["price_per_hour"])
             connection.execute(insert(leases), row)
 
     def update_lease(self, job_id: int, epoch: int | None, lease_id: str, /, **values: Any) -> None:
@@ -174,6 +199,7 @@ class Store:
     def events(
         self, job_id: int, after: int = 0, *, kinds: Collection[str] | None = None, limit: int = 200
     ) -> list[Event]:
+        after = min(max(after, 0), _MAX_EVENT)
         query = select(events).where(events.c.job_id == job_id, events.c.number > after)
         if kinds is not None:
             query = query.where(events.c.kind.in_(kinds))
@@ -220,6 +246,17 @@ class Store:
                 if current != epoch or status in ENDED:
                     raise SupersededError(f"Another controller has taken job {job_id}.")
             yield connection
+
+    def _set_status(self, connection: Connection, job_id: int, status: str, values: dict[str, Any]) -> None:
+        erased = {"sealed_secrets": None} if status in ENDED else {}
+        changed = connection.execute(
+            _SET_JOB.where(jobs.c.status != status), {"job": job_id, "status": status, **values, **erased}
+        )
+        if changed.rowcount:
+            self._append(connection, job_id, [NewEvent("status", {"status": status}, self.now())])
+            if status in ENDED:
+                connection.execute(delete(messages).where(messages.c.job_id == job_id))
+                outbox.post(connection, job_id, "", self.now())
 
     def _append(self, connection: Connection, job_id: int, new: Sequence[NewEvent]) -> None:
         if new:

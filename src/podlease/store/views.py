@@ -10,7 +10,7 @@ from sqlalchemy import Select, select
 from podlease.jobs.job import Job, Pod, Usage
 from podlease.store.records import LeaseRecord
 from podlease.store.schema import jobs, leases
-from podlease.store.store import Store
+from podlease.store.store import MAX_JOB_ID, Store
 
 _SHOWN = [column for column in jobs.c if column.name in Job.model_fields and column.name != "artifacts"]
 _STATES = {"open": "live", "releasing": "unconfirmed", "closed": "gone"}
@@ -35,8 +35,8 @@ def job_views(
         query = query.where(jobs.c.status.in_(statuses))
     if tier is not None:
         query = query.where(jobs.c.tier == tier)
-    if before is not None:
-        query = query.where(jobs.c.id < before)
+    if before is not None and before <= MAX_JOB_ID:
+        query = query.where(jobs.c.id < max(before, 0))
     return _jobs(store, query)
 
 

@@ -1,5 +1,7 @@
 """The first tables, and a routing row for each tier."""
 
+import secrets
+
 from alembic import op
 from sqlalchemy import (
     JSON,
@@ -49,6 +51,13 @@ def upgrade() -> None:
         Column("last_event", BigInteger, nullable=False),
         Column("created_at", Double, nullable=False),
         Column("ended_at", Double),
+        Column("idempotency_key", Text, unique=True),
+        Column("request_digest", Text),
+        Column("sealed_secrets", Text),
+        Column("workflow_started_at", Double),
+        Column("turn", Double),
+        Column("room_price", Double),
+        Column("room_held", Boolean),
         Index("jobs_by_status", "status", "id"),
         sqlite_autoincrement=True,
     )
@@ -103,6 +112,35 @@ def upgrade() -> None:
         Column("pod_at", Double),
         Column("data", JSON, nullable=False),
         Index("events_by_kind", "job_id", "kind", "number"),
+    )
+
+    installation = op.create_table(
+        "installation",
+        Column("id", Text, primary_key=True),
+        Column("key_fingerprint", Text),
+        Column("max_pods", Integer),
+        Column("max_usd_per_hour", Double),
+        Column("has_webhook", Boolean, nullable=False),
+    )
+    op.bulk_insert(installation, [{"id": secrets.token_hex(8), "has_webhook": False}])
+
+    op.create_table(
+        "messages",
+        Column("number", Integer, primary_key=True),
+        Column("job_id", Integer, ForeignKey("jobs.id"), nullable=False),
+        Column("text", Text, nullable=False),
+        Index("messages_by_job", "job_id"),
+        sqlite_autoincrement=True,
+    )
+
+    op.create_table(
+        "outbox",
+        Column("job_id", Integer, ForeignKey("jobs.id"), primary_key=True),
+        Column("lease_id", Text, primary_key=True),
+        Column("at", Double, nullable=False),
+        Column("tries", Integer, nullable=False),
+        Column("due_at", Double),
+        Index("outbox_by_due", "due_at"),
     )
 
     routing = op.create_table(

@@ -1,0 +1,8 @@
+"""Runs jobs durably: the story as a Temporal workflow, and its steps as activities on any number of workers."""
+
+from importlib.util import find_spec
+
+from podlease.errors import missing_extra
+
+if not (find_spec("temporalio") and find_spec("cryptography")):
+    raise missing_extra("server", "Running a server or a worker")

@@ -1,0 +1,27 @@
+"""Values that both databases can hold. A pod may send anything, and a write that can never work would
+be retried for ever."""
+
+import json
+import re
+
+from sqlalchemy import Dialect, TypeDecorator, types
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class Text(TypeDecorator[str]):
+    """PostgreSQL refuses NUL in text, and neither database takes half of a surrogate pair."""
+
+    impl = types.Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return value if value is None else _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", value)
+
+
+def to_json(value: object) -> str:
+    """JSON proper, with null for NaN and the infinities."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
