@@ -1,11 +1,13 @@
 """Passes every route through to the model server, and counts calls, failures and tokens on the way."""
 
 import asyncio
+import contextlib
 import hmac
 import re
 import secrets
 import socket
 from collections import Counter
+from collections.abc import AsyncIterator
 
 import aiohttp
 from aiohttp import web
@@ -33,7 +35,8 @@ class Meter:
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
 
-    async def start(self, port: int) -> None:
+    @contextlib.asynccontextmanager
+    async def serving(self, port: int) -> AsyncIterator[None]:
         self._upstream = f"http://127.0.0.1:{port}"
         self._session = aiohttp.ClientSession(
             # Model servers close idle connections after 5 s. One closed as it is reused would count as failed.
@@ -42,9 +45,16 @@ class Meter:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("Accept-Encoding", "Content-Type", "User-Agent"),
         )
-        runner = web.ServerRunner(web.Server(self._pass, handler_cancellation=True, access_log=None))
-        await runner.setup()
-        await web.SockSite(runner, self._listener, backlog=4096).start()
+        runner = web.ServerRunner(
+            web.Server(self._pass, handler_cancellation=True, access_log=None), shutdown_timeout=0.1
+        )
+        async with self._session:
+            await runner.setup()
+            try:
+                await web.SockSite(runner, self._listener, backlog=4096).start()
+                yield
+            finally:
+                await runner.cleanup()
 
     def drain(self) -> dict[str, int]:
         counts, self.counts = dict(self.counts), Counter()

@@ -71,6 +71,8 @@ class Snapshots:
             stored = json.loads(self._index.read_text())
             self.latest = Snapshot(stored["number"], [FileEntry(**file) for file in stored["files"]])
         self.skipped: set[str] = set()
+        # The files that were in the middle of a write at the last snapshot.
+        self.waiting: set[str] = set()
         self._known: dict[str, tuple[Stamp, FileEntry]] = {}
         self._pinned: dict[str, Snapshot] = {}
         self._safe: set[tuple[str, int]] = set()
@@ -128,6 +130,7 @@ class Snapshots:
                         files[name] = None
                 if not torn or attempt == _ATTEMPTS:
                     break
+            self.waiting = {name for name, entry in files.items() if entry is None or name in writing}
             return self._commit(files)
 
     def take_last(self, headway: Callable[[], None], cut_short: set[str]) -> None:

@@ -2,29 +2,29 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import sys
-import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import asdict, replace
 
 from podlease.messages import Manifest, Order, Result
 from podlease.pod import boot
-from podlease.pod.activity import CpuWatch, gpu_busy
 from podlease.pod.journal import Journal
 from podlease.pod.meter import Meter
 from podlease.pod.model_server import EndedError, ModelServer
 from podlease.pod.process import Child, Mask
 from podlease.pod.progress import ProgressReader
-from podlease.pod.snapshots import Snapshots, Stamp, TooManyFilesError, open_for_writing
+from podlease.pod.pulse import Area, Pulse
+from podlease.pod.snapshot_timing import SnapshotTimer
+from podlease.pod.snapshots import Snapshots, TooManyFilesError, open_for_writing
 from podlease.pod.tenure import Tenure
 from podlease.pod.workspace import Workspace, write_whole
 
 MAX_STARTS = 4
 _STOP_GRACE_SECONDS = 10.0
-_UNSETTLED_SECONDS = 60.0
 
 
 class Work:
@@ -36,24 +36,23 @@ class Work:
         self._began = tenure.now()
         self._ending: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._ending_file = space.folder / "ending.json"
-        self._active: set[str] = set()
-        self._tree: dict[str, Stamp] = {}
-        self._has_results = False
         self._files_ready, self._model_ready = asyncio.Event(), asyncio.Event()
-        self._progressed, self._snapshot_taken = asyncio.Event(), asyncio.Event()
         self._progress = ProgressReader()
         self._setup = Child(self.mask, lambda text: self._heard("setup", text))
         self._engine = Child(self.mask, lambda text: self._heard("engine", text))
-        self._meter = self._server = self._backup = None
+        self._meter = None if order.model is None else Meter()
+        self._pulse = Pulse(journal, tenure, self._meter)
+        self._timer = SnapshotTimer(self.snapshots, journal, self._pulse)
+        self._server = self._backup = None
         if order.model is not None:
-            self._meter = Meter()
-            self._server = ModelServer(
-                order.model, space.image_env(order), space.files, journal, self.mask, self._headway("model")
-            )
+            env, headway = space.image_env(order), functools.partial(self._pulse.headway, "model")
+            self._server = ModelServer(order.model, env, space.files, journal, self.mask, headway)
         if order.bucket is not None:
             from podlease.pod.backup import Backup
 
-            self._backup = Backup(order.bucket, self.snapshots, journal, self._headway("collect"))
+            self._backup = Backup(
+                order.bucket, self.snapshots, journal, lambda: self._pulse.headway("collect")
+            )
 
     def env(self) -> dict[str, str]:
         env = self._space.job_env(self.order)
@@ -79,28 +78,41 @@ class Work:
                 write_whole(self._ending_file, json.dumps(asdict(result)))
 
     async def run(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            if self._meter is not None and self._server is not None:
+                await stack.enter_async_context(self._meter.serving(self._server.port))
+            group = await stack.enter_async_context(asyncio.TaskGroup())
+            watched = (self._setup, self._engine, self._server.child if self._server else None)
+            pulses = group.create_task(self._pulse.keep_beating(self.order.pulse_seconds, *watched))
+            await self._work()
+            await self._finish(await self._ending)
+            pulses.cancel()
+
+    async def _work(self) -> None:
         starts = self._space.folder / "starts"
         with contextlib.suppress(OSError), starts.open("a") as file:
             file.write(".")
         count = starts.stat().st_size if starts.exists() else 1
         if self._ending_file.exists():
-            self._has_results = self._done("running")
-            self.end(Result(**json.loads(self._ending_file.read_text())))
-        elif count > MAX_STARTS:
-            self.end(Result("bad_host", f"The pod's container restarted {count - 1} times.", owner="host"))
-        else:
-            if count > 1:
-                self._journal.add("phase", name="restart", state="start")
-            parts = (self._serve, self._run_engine, self._keep_time, self._watch, self._announce)
-            async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(self._guarded(part)) for part in parts]
-                await self._ending
-                for task in tasks:
-                    task.cancel()
+            self._timer.armed = self._done("running")
+            return self.end(Result(**json.loads(self._ending_file.read_text())))
+        if count > MAX_STARTS:
+            return self.end(
+                Result("bad_host", f"The pod's container restarted {count - 1} times.", owner="host")
+            )
+        if count > 1:
+            self._journal.add("phase", name="restart", state="start")
+        parts = (
+            *(self._serve, self._run_engine, self._keep_time),
+            lambda: self._timer.keep_taking(self.order.pulse_seconds),
+            lambda: self._timer.keep_announcing(self._backup.store if self._backup else None),
+        )
         async with asyncio.TaskGroup() as group:
-            pulses = group.create_task(self._keep_pulsing())
-            await self._finish(await self._ending)
-            pulses.cancel()
+            tasks = [group.create_task(self._guarded(part)) for part in parts]
+            await self._ending
+            for task in tasks:
+                task.cancel()
+        return None
 
     async def _guarded(self, part: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -112,7 +124,7 @@ class Work:
             self.end(Result("bad_host", f"The pod's agent failed: {error!r}", owner="host"))
 
     async def _serve(self) -> None:
-        if self._server is None or self._meter is None:
+        if self._server is None:
             self._model_ready.set()
             return
         with self._phase("weights"):
@@ -120,7 +132,6 @@ class Work:
         if self.order.model_needs_inputs:
             await self._files_ready.wait()
         with self._phase("model"):
-            await self._meter.start(self._server.port)
             await self._server.start()
         self._model_ready.set()
         self.end(await self._server.death())
@@ -139,7 +150,7 @@ class Work:
         standing.grace_seconds = order.grace_seconds
         self._tenure.renew()
         self._mark("running")
-        self._has_results = True
+        self._timer.armed = True
         self._journal.add("phase", name="run", state="start")
         try:
             await self._engine.start(command, env, self._space.files)
@@ -171,6 +182,7 @@ class Work:
                 (space.uploads / order.inputs).unlink()
         self._files_ready.set()
         # Whatever a cut-off run left behind may be half-written.
+        (space.folder / "running.done").unlink(missing_ok=True)
         await asyncio.to_thread(space.clear_results)
         if self.snapshots.latest.number:
             await asyncio.to_thread(self.snapshots.restore)
@@ -184,90 +196,20 @@ class Work:
             with self._phase("setup"):
                 await self._setup.start(order.setup, {**self.env(), "TMPDIR": str(scratch)}, space.files)
                 if code := await self._setup.wait():
-                    self._has_results = True
+                    self._timer.armed = True
                     message = f"`setup` exited with code {code}.{self._setup.last_lines()}"
                     raise EndedError(Result("setup_failed", message, code))
 
     async def _keep_time(self) -> None:
         standing = self._tenure.standing
         while True:
-            margin = boot.stop_margin(
-                standing.deadline - self._began, self.snapshots.unsafe_bytes(self._tree)
-            )
+            margin = boot.stop_margin(standing.deadline - self._began, self._timer.unsafe_bytes)
             stop_at, limit = standing.deadline - margin, standing.limit
             if standing.run_ends is not None and standing.run_ends < stop_at:
                 stop_at, limit = standing.run_ends, "timeout"
             if self._tenure.now() >= stop_at:
                 raise EndedError(Result(limit, f"The job was stopped, as its {limit} was running out."))
             await asyncio.sleep(min(0.5, stop_at - self._tenure.now()))
-
-    async def _watch(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._take_snapshots())
-            cpu, chunks = CpuWatch(), 0
-            while True:
-                await asyncio.sleep(self.order.pulse_seconds)
-                for area, child in (("setup", self._setup), ("engine", self._engine)):
-                    if (
-                        child.running
-                        and child.process
-                        and await asyncio.to_thread(cpu.busy, child.process.pid)
-                    ):
-                        self._headway(area)()
-                if self._engine.running and "engine" not in self._active:
-                    meter, server = self._meter, self._server and self._server.child.process
-                    busy = meter is not None and (meter.counts["calls"] > 0 or meter.chunks != chunks)
-                    if not busy and meter and meter.in_flight and server:
-                        busy = await asyncio.to_thread(cpu.busy, server.pid)
-                    if busy or await asyncio.to_thread(gpu_busy):
-                        self._headway("engine")()
-                chunks = self._meter.chunks if self._meter else 0
-                self._pulse()
-
-    async def _keep_pulsing(self) -> None:
-        while True:
-            await asyncio.sleep(self.order.pulse_seconds)
-            self._pulse()
-
-    def _pulse(self) -> None:
-        counts = self._meter.drain() if self._meter else {}
-        if self._active or any(counts.values()):
-            self._journal.add("pulse", active=sorted(self._active), **counts)
-            self._active.clear()
-
-    async def _take_snapshots(self) -> None:
-        taken: dict[str, Stamp] = {}
-        taken_at, complained = time.monotonic(), False
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._progressed.wait(), min(2, self.order.pulse_seconds))
-            began, at_progress = time.monotonic(), self._progressed.is_set()
-            self._progressed.clear()
-            before, self._tree = self._tree, await asyncio.to_thread(self.snapshots.scan)
-            if self._tree != before:
-                self._headway("engine" if self._has_results else "setup")()
-            due = self._tree != taken and (self._tree == before or began - taken_at > _UNSETTLED_SECONDS)
-            if self._has_results and (at_progress or due):
-                try:
-                    if await asyncio.to_thread(self.snapshots.take, self._copying(), at_progress=at_progress):
-                        self._snapshot_taken.set()
-                except (OSError, TooManyFilesError) as error:
-                    if not complained:
-                        self._journal.notice(f"No snapshot could be taken: {error}")
-                    complained = True
-                # A file that was open may close without changing, and must then be looked at again.
-                held = {file.path: file.size for file in self.snapshots.latest.files}
-                taken = {n: s for n, s in self._tree.items() if held.get(n) == s.size or n.endswith(".tmp")}
-                taken_at = time.monotonic()
-            await asyncio.sleep(3 * (time.monotonic() - began))  # the machine is the engine's, mostly
-
-    async def _announce(self) -> None:
-        while True:
-            await self._snapshot_taken.wait()
-            self._snapshot_taken.clear()
-            number = self.snapshots.latest.number
-            stored = self._backup is not None and await self._backup.store()
-            self._journal.add("snapshot", number=number, stored=stored)
 
     async def _finish(self, result: Result) -> None:
         standing = self._tenure.standing
@@ -285,7 +227,7 @@ class Work:
         if self.snapshots.skipped:
             names = ", ".join(sorted(self.snapshots.skipped)[:5])
             self._journal.notice(f"Left on the pod, as links out of the job's folder or not files: {names}")
-        self._pulse()
+        self._pulse.beat()
         latest = self.snapshots.latest
         manifest = Manifest(result, latest.files if latest.number else None, self._tenure.now())
         stored = self._backup is not None and await self._backup.store(manifest)
@@ -305,8 +247,8 @@ class Work:
 
     async def _last_snapshot(self, result: Result) -> None:
         if result.owner != "job":  # the next pod starts from this one, so no file may be cut off
-            if self._has_results and self._engine.running:
-                await asyncio.to_thread(self.snapshots.take, self._copying())
+            if self._timer.armed and self._engine.running:
+                await asyncio.to_thread(self.snapshots.take, self._pulse.from_thread("collect"))
             await self._engine.stop(0)
             return
         writing = (
@@ -314,36 +256,17 @@ class Work:
         )
         grace = min(_STOP_GRACE_SECONDS, (self._tenure.standing.deadline - self._tenure.now()) / 3)
         code = await self._engine.stop(grace)
-        if self._has_results:
+        if self._timer.armed:
             cut_short = set(writing) if code is not None and code > 128 else set()
-            await asyncio.to_thread(self.snapshots.take_last, self._copying(), cut_short)
+            await asyncio.to_thread(self.snapshots.take_last, self._pulse.from_thread("collect"), cut_short)
 
-    def _heard(self, source: str, text: str) -> None:
-        self._headway(source)()
+    def _heard(self, source: Area, text: str) -> None:
+        self._pulse.headway(source)
         if text:
             self._journal.log(source, text)
         for report in self._progress.read(text) if source == "engine" else ():
             self._journal.add("progress", **report)
-            self._progressed.set()
-
-    def _headway(self, area: str) -> Callable[[], None]:
-        def made() -> None:
-            self._active.add(area)
-            self._tenure.renew()
-
-        return made
-
-    def _copying(self) -> Callable[[], None]:
-        """Headway, reported from a thread."""
-        loop, last = asyncio.get_running_loop(), time.monotonic()
-
-        def made() -> None:
-            nonlocal last
-            if time.monotonic() - last > 0.5:
-                last = time.monotonic()
-                loop.call_soon_threadsafe(self._headway("collect"))
-
-        return made
+            self._timer.progressed.set()
 
     @contextlib.contextmanager
     def _phase(self, name: str) -> Iterator[None]:

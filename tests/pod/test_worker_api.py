@@ -1,0 +1,73 @@
+import hashlib
+
+import httpx
+import pytest
+
+from podlease.errors import NetworkError, SupersededError
+from podlease.messages import DIGEST_HEADER, POD_HEADER, Order
+from podlease.providers import GPUProviderConfig, LocalProvider
+from podlease.providers.agent import Agent
+from podlease.providers.ledger import MemoryLedger
+from podlease.settings import Settings
+
+DIGEST = "0" * 64
+ROUTES = [
+    *("GET /health", "PUT /agent", "PUT /terms", "GET /host", "PUT /order", f"GET /uploads/{DIGEST}"),
+    *(
+        f"PUT /uploads/{DIGEST}",
+        "GET /events",
+        "GET /snapshot",
+        "POST /blobs",
+        "PUT /stop",
+        "PUT /commands/a",
+    ),
+    *("GET /commands/a", "GET /anything-else"),
+]
+
+
+@pytest.fixture
+async def pod(tmp_path):
+    ledger = MemoryLedger()
+    async with LocalProvider(Settings(home=tmp_path)) as provider:
+        await provider.provision(GPUProviderConfig("none"), ledger)
+        (lease,) = ledger.leases.values()
+        yield provider.http, lease
+        await provider.release([lease], ledger, "done")
+
+
+async def test_every_route_needs_the_token(pod):
+    http, lease = pod
+    for route in ROUTES:
+        method, path = route.split()
+        for headers in ({}, {"Authorization": "Bearer guess"}):
+            answer = await http.request(method, lease.url + path, headers=headers)
+            assert (route, answer.status_code, answer.headers[POD_HEADER]) == (route, 401, lease.id)
+
+
+async def test_an_earlier_driver_is_refused_once_a_later_one_has_spoken(pod):
+    await Agent(*pod, 2).health()
+    with pytest.raises(SupersededError):
+        await Agent(*pod, 1).health()
+    assert (await Agent(*pod).health()).stage == "agent"
+
+
+async def test_an_upload_resumes_and_a_damaged_piece_is_refused(pod):
+    http, lease = pod
+    agent, digest = Agent(http, lease, 1), hashlib.sha256(b"abcdef").hexdigest()
+    order = Order("run", "true", {}, None, {}, {}, None, digest, None, False, 60, 30, 1)
+    assert await agent.order(order) == [digest]
+    await agent.upload(digest, 0, b"abc", last=False)
+    await agent.upload(digest, 0, b"abc", last=False)  # its answer was lost
+    headers = {"Authorization": f"Bearer {lease.token}", DIGEST_HEADER: hashlib.sha256(b"def").hexdigest()}
+    damaged = await http.put(f"{lease.url}/uploads/{digest}?offset=3&last=1", content=b"dXf", headers=headers)
+    assert (damaged.status_code, await agent.uploaded(digest)) == (400, 3)
+    await agent.upload(digest, 3, b"def", last=True)
+    assert await agent.order(order) == []
+
+
+async def test_an_answer_without_the_pods_header_is_the_proxys(pod):
+    _, lease = pod
+    proxy = httpx.MockTransport(lambda _: httpx.Response(200, json={"stage": "agent", "disk_id": "x"}))
+    async with httpx.AsyncClient(transport=proxy) as http:
+        with pytest.raises(NetworkError, match="the proxy answered 200"):
+            await Agent(http, lease).health()
