@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import psutil
 import pytest
 import yaml
-
 from support.models import shared_cache
 
 
@@ -109,6 +108,10 @@ class Cli:
         with self._database() as database:
             database.execute("BEGIN IMMEDIATE")
             yield
+
+    def has_snapshot(self, name):
+        """Whether a snapshot with a file of that name has come home."""
+        return any(name in path.read_text() for path in self.home.glob("jobs/*/*/snapshot.json"))
 
     def local_processes(self):
         """The processes of this home's local pods."""
