@@ -28,12 +28,21 @@ def test_the_figures_are_those_of_the_database(front, store, clock):
     add_pod(store, add_job(store, status="completed"), clock.now, price=2, state="releasing")
 
     expected = {
-        "jobs running": 1, "jobs failed": 1, "jobs queued": 0,
-        "pods_live": 1, "pods_unconfirmed": 1, "pods_overdue": 1, "usd_per_hour": 2.86,
+        "jobs running": 1,
+        "jobs failed": 1,
+        "jobs queued": 0,
+        "pods_live": 1,
+        "pods_unconfirmed": 1,
+        "pods_overdue": 1,
+        "usd_per_hour": 2.86,
         # A job's last pod was not replaced.
-        "swaps_total bad_host": 1, "swaps_total stuck": 0, "orphans_reaped_total": 1,
-        "phase_duration_seconds boot median": 30, "phase_duration_seconds boot max": 100,
-        "phase_duration_seconds weights p90": 40, "phase_duration_seconds run median": 460,
+        "swaps_total bad_host": 1,
+        "swaps_total stuck": 0,
+        "orphans_reaped_total": 1,
+        "phase_duration_seconds boot median": 30,
+        "phase_duration_seconds boot max": 100,
+        "phase_duration_seconds weights p90": 40,
+        "phase_duration_seconds run median": 460,
     }
     figures = scrape(front)
     assert {name: figures[name] for name in expected} == expected

@@ -21,8 +21,21 @@ HORIZON_SECONDS = 3000
 
 # Each moment, and how many of them a job without faults has.
 MOMENTS = {
-    "catalog": 2, "create": 1, "health": 8, "agent": 1, "terms": 2, "host": 1, "order": 1, "uploads": 2,
-    "events": 7, "snapshot": 4, "blobs": 3, "store": 4, "delete": 1, "pods": 2, "write": 28,
+    "catalog": 2,
+    "create": 1,
+    "health": 8,
+    "agent": 1,
+    "terms": 2,
+    "host": 1,
+    "order": 1,
+    "uploads": 2,
+    "events": 7,
+    "snapshot": 4,
+    "blobs": 3,
+    "store": 4,
+    "delete": 1,
+    "pods": 2,
+    "write": 28,
 }
 
 
@@ -44,6 +57,26 @@ class Scenario:
     bucket: bool = False
     sweeps: tuple[float, ...] = ()
     seed: int = 0
+
+    @property
+    def is_mild(self):
+        """Whether the job must get to its engine's own end: nothing here lasts as long as a window."""
+        seconds = 0
+        for incident in self.incidents:
+            match incident.what, incident.how:
+                case ("attach" | "sweep" | "write_fails", _):
+                    pass
+                case ("pod", _):
+                    seconds += 15
+                case ("kill" | "offline" | "database_out" | "bucket_out", [int() | float() as span]):
+                    seconds += span
+                case ("suspend", [span, _, False]) | ("partition", ["down", span]):
+                    seconds += span
+                case ("api_fails", ["create", _, {"takes_effect": True, "times": 1}]):
+                    seconds += 15
+                case _:
+                    return False
+        return seconds <= 30 and not self.quirks and not {"budget", "timeout"} & self.job.keys()
 
 
 @dataclass
@@ -193,6 +226,8 @@ async def _play(scenario):
                 await play.to_the_end()
         except TimeoutError:
             witness.broken("one end state", "a controller never finished")
+        if scenario.is_mild and rig.job().exit_code != scenario.engine.exit_code:
+            witness.broken("mild faults are survived", f"the job is {rig.job().status}: {rig.job().reason}")
         witness.check_records()
         witness.check_bounds()
         play.heal()

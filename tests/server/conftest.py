@@ -1,0 +1,37 @@
+import pytest
+from support.hub import StandInHub
+from support.server import idle_server
+
+from podlease.settings import Settings
+from podlease.testing import serve
+
+
+@pytest.fixture(scope="package")
+def hub():
+    with StandInHub() as standing_in:
+        yield standing_in
+
+
+@pytest.fixture(scope="package")
+def catalog():
+    """An emulator to take offers from. The idle service never rents from it."""
+    with serve(limits={}) as served:
+        yield served
+
+
+@pytest.fixture
+def settings(tmp_path, hub, catalog):
+    return Settings(
+        **{name.lower(): value for name, value in catalog.env.items() if name.startswith("RUNPOD_")},
+        home=tmp_path / "server",
+        cache=tmp_path / "cache",
+        provider="runpod",
+        hf_endpoint=hub.url,
+        hf_token=hub.token,
+    )
+
+
+@pytest.fixture
+def api(settings):
+    with idle_server(settings) as server:
+        yield server
