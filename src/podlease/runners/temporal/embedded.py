@@ -49,14 +49,13 @@ class DevServer:
         for _ in range(3):  # another process may take a port between our look and the server's bind
             self.stop()
             self.port = known or _free_port()
-            command = [self._program, "server", "start-dev", "--headless", "--log-level", "error", *_FAST]
+            command = [str(self._program), "server", "start-dev", "--headless", "--log-level", "error"]
             command += ["--ip", "127.0.0.1", "--port", str(self.port), "--db-filename", self._database]
             with log_path.open("wb") as output:
                 self._process = subprocess.Popen(
-                    ["/bin/sh", "-c", _TETHER, "sh", *command, "--namespace", self._namespace],
-                    env={
-                        "HOME": str(self._folder)
-                    },  # none of podlease's keys, or the user's Temporal profile
+                    ["/bin/sh", "-c", _TETHER, "sh", *command, "--namespace", self._namespace, *_FAST],
+                    # None of podlease's keys, and not the user's Temporal profile.
+                    env={"HOME": str(self._folder)},
                     stdin=subprocess.PIPE,
                     stdout=output,
                     stderr=output,
