@@ -16,12 +16,16 @@ class Text(TypeDecorator[str]):
     cache_ok = True
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
-        return value if value is None else _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", value)
+        return value if value is None else _storable(value)
 
 
 def to_json(value: object) -> str:
-    """JSON proper, with null for NaN and the infinities."""
+    """JSON that can be served again: with null for NaN and the infinities, and no half of a character."""
     try:
-        return json.dumps(value, allow_nan=False)
+        return _storable(json.dumps(value, allow_nan=False, ensure_ascii=False))
     except ValueError:
-        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+        return to_json(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
+def _storable(text: str) -> str:
+    return _UNSTORABLE.sub("\N{REPLACEMENT CHARACTER}", text)

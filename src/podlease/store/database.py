@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Engine, StaticPool, create_engine, event, exc
 
 from podlease.errors import InputError, NetworkError, missing_extra
 from podlease.store.columns import to_json
-from podlease.store.schema import HEAD
+from podlease.store.schema import HEAD, metadata
 
 _MIGRATION_LOCK = 0x706F646C
 # Calls block their event loop, so none may wait long for a server that has vanished.
@@ -40,8 +40,7 @@ class Database:
         except (exc.IntegrityError, exc.ProgrammingError):
             raise
         except (exc.DBAPIError, exc.TimeoutError) as error:
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise DatabaseError(f"The database {self.name} failed: {cause}") from error
+            raise DatabaseError(f"The database {self.name} failed: {_cause(error)}") from error
 
     @contextlib.contextmanager
     def write(self) -> Iterator[Connection]:
@@ -52,9 +51,17 @@ class Database:
             connection.commit()
 
     def migrate(self) -> None:
-        with self.read() as connection:
-            if _revision(connection) == HEAD:  # the usual case, which need not import Alembic
-                return
+        try:
+            with self.read() as connection:
+                if _revision(connection) == HEAD:  # the usual case, which need not import Alembic
+                    return
+            self._upgrade()
+        except exc.ProgrammingError as error:
+            raise InputError(
+                f"The database {self.name} can't be set up: {_cause(error)}. Make its user the database's owner."
+            ) from error
+
+    def _upgrade(self) -> None:
         from alembic import command
         from alembic.config import Config
         from alembic.util import CommandError
@@ -64,6 +71,12 @@ class Database:
         with self.write() as connection:
             if not self._sqlite:
                 connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+            taken = sorted(metadata.tables.keys() & inspect(connection).get_table_names())
+            if taken and _revision(connection) is None:
+                raise InputError(
+                    f"The database {self.name} has tables of another program ({', '.join(taken)}). "
+                    "Give podlease a database of its own."
+                )
             config.attributes["connection"] = connection
             try:
                 command.upgrade(config, "head")
@@ -75,6 +88,10 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def _cause(error: exc.SQLAlchemyError) -> str:
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]
 
 
 def _revision(connection: Connection) -> str | None:

@@ -13,7 +13,7 @@ from podlease.jobs.tiers import TIERS, ModelRouting
 from podlease.store import outbox, room
 from podlease.store.database import Database
 from podlease.store.records import UNDER_WAY, Brief, JobRecord, LeaseRecord, NewEvent
-from podlease.store.schema import events, jobs, leases, messages, model_routing
+from podlease.store.schema import events, installation, jobs, leases, messages, model_routing
 
 MAX_JOB_ID = 2**31 - 1
 _MAX_EVENT = 2**63 - 1
@@ -230,6 +230,7 @@ class Store:
     def set_routing(self, routing: ModelRouting) -> None:
         row = routing.model_dump()
         with self.database.write() as connection:
+            connection.execute(select(installation.c.id).with_for_update())  # a missing row has no lock
             if not connection.execute(update(model_routing).filter_by(tier=routing.tier), row).rowcount:
                 connection.execute(insert(model_routing), row)
 
