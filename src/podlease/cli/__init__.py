@@ -7,7 +7,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from podlease.cli import costs, jobs, market, planning, reap, running, serve, starter, tiers, weights, worker
+from podlease.cli import (
+    costs,
+    doctor,
+    jobs,
+    market,
+    planning,
+    reap,
+    running,
+    serve,
+    starter,
+    tiers,
+    weights,
+    worker,
+)
 from podlease.cli.common import CANCELLED, exit_code_of, say
 
 app = typer.Typer(
@@ -23,7 +36,7 @@ for command in (
     *(starter.init, planning.plan, running.run, running.attach),
     *(jobs.jobs, jobs.status, jobs.logs, jobs.cancel, jobs.exec_, jobs.fetch),
     *(planning.offers, market.probe, market.match),
-    *(reap.reap, costs.costs, serve.serve, worker.worker),
+    *(reap.reap, costs.costs, doctor.doctor, serve.serve, worker.worker),
 ):
     app.command(command.__name__.rstrip("_"))(command)
 app.add_typer(tiers.app, name="tiers")

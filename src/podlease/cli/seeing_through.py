@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from podlease.backends import following
@@ -22,14 +22,14 @@ _INTERRUPTS = (
 
 
 @contextlib.contextmanager
-def signals_cancel() -> Iterator[list[int]]:
+def signals_cancel(answers: Sequence[str] = _INTERRUPTS) -> Iterator[list[int]]:
     """Turn Ctrl-C and SIGTERM into cancels of this task, so that they can't land inside a release."""
     loop, task, heard = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
 
     def cancel(number: int) -> None:
         if task is not None:
             task.cancel()
-        say(_INTERRUPTS[min(len(heard), 2)])
+        say(answers[min(len(heard), len(answers) - 1)])
         heard.append(number)
 
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

@@ -1,0 +1,1 @@
+"""What `podlease doctor` finds out: checks of each configured part, and a trial on a rented pod."""
