@@ -1,5 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` stays quick."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -67,6 +69,9 @@ def _interrupt(*_: object) -> NoReturn:
 def main() -> None:
     from podlease.errors import PodleaseError
 
+    # A third of a short command went on searching its imports for garbage, as they load and at exit.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
     for stream in (sys.stdout, sys.stderr):  # a job's text must not fail on a terminal that can't show it
