@@ -1,5 +1,6 @@
 """Each watchdog, tripped by real processes on the emulator, with its window cut to seconds."""
 
+import itertools
 import json
 
 import pytest
@@ -36,7 +37,7 @@ def endings(job):
 
 def never_overlapped(runpod):
     pods = runpod.history
-    return all(old.deleted_at <= new.created_at for old, new in zip(pods, pods[1:], strict=False))
+    return all(old.deleted_at <= new.created_at for old, new in itertools.pairwise(pods))
 
 
 def test_hosts_that_fail_their_check_are_swapped_before_anything_is_downloaded(cli, runpod, image, hub):
@@ -98,12 +99,14 @@ def test_a_stuck_engine_is_swapped_once_and_then_fails(cli, runpod, script):
 
 
 def test_a_silent_engine_that_works_is_left_alone(cli, runpod):
-    work = "python -c 'import time\nend = time.time() + 9\nwhile time.time() < end: sum(range(10**6)); time.sleep(0.03)'"
+    loop = "while time.time() < end: sum(range(10**6)); time.sleep(0.03)"
+    work = f"python -c 'import time\nend = time.time() + 9\n{loop}'"
     assert endings(cli("run", cli.job(run=work, watchdogs={"stuck": 4}), "--json").json) == ["completed"]
 
 
 def test_a_slow_pod_is_swapped_once_and_then_borne_with(cli, runpod):
-    script = "cd $PODLEASE_CHECKPOINT_DIR; for n in $(seq 16); do [ -e $n ] || { sleep 0.5; touch $n; echo round=$n; }; done"
+    one_round = "[ -e $n ] || { sleep 0.5; touch $n; echo round=$n; }"
+    script = f"cd $PODLEASE_CHECKPOINT_DIR; for n in $(seq 16); do {one_round}; done"
     windows = {"rounds_per_minute": 600, "slow_window": 1, "slow_min_rounds": 2}
     ran = cli("run", cli.job(run=script, watchdogs=windows), "--json")
     assert endings(ran.json) == ["slow_pod", "completed"] and "Carrying on" in ran.err

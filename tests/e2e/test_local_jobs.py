@@ -21,7 +21,8 @@ def test_a_job_gets_its_files_setup_env_and_secrets_and_its_outputs_come_back(cl
         env={"MOOD": "no"},
         secrets=["MY_KEY"],
         setup="echo set up with $MY_KEY; pip --version; echo ready > made",
-        run='o=$PODLEASE_OUTPUT_DIR; mkdir $o/sub; cp dätä/* made big.bin $o/sub; : > $o/empty; env > $o/env; echo "$MY_KEY"',
+        run="o=$PODLEASE_OUTPUT_DIR; mkdir $o/sub; cp dätä/* made big.bin $o/sub; "
+        ': > $o/empty; env > $o/env; echo "$MY_KEY"',
     )
     ran = cli(
         "run", "job.yaml", "--json", "--out", "out", env={"MY_KEY": SECRET, "RUNPOD_API_KEY": "rpa_own_key"}
