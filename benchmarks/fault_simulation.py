@@ -2,6 +2,7 @@
 
 python benchmarks/fault_simulation.py --seeds 0:20000
 python benchmarks/fault_simulation.py --replay 1234
+python benchmarks/fault_simulation.py --every-step
 """
 
 import argparse
@@ -9,12 +10,13 @@ import gc
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from pprint import pprint
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from support.simulation.scenario import from_seed, play
+from support.simulation.scenario import Scenario, at_every_step, from_seed, play
 
 
 def replay(seed: int) -> int:
@@ -29,11 +31,11 @@ def replay(seed: int) -> int:
     return bool(outcome.violations)
 
 
-def survey(seeds: range) -> int:
+def survey(scenarios: Iterable[tuple[str, Scenario]]) -> int:
     endings, exceptions, failed, ran = Counter[str](), Counter[str](), 0, 0
     try:
-        for seed in seeds:
-            outcome = play(from_seed(seed))
+        for name, scenario in scenarios:
+            outcome = play(scenario)
             ran += 1
             if ran == 1:
                 gc.freeze()  # what was imported need not be searched for garbage again and again
@@ -41,12 +43,12 @@ def survey(seeds: range) -> int:
             exceptions.update(outcome.exceptions)
             if outcome.violations:
                 failed += 1
-                print(f"seed {seed}: {': '.join(outcome.violations[0])}", flush=True)
+                print(f"{name}: {': '.join(outcome.violations[0])}", flush=True)
             if ran % 1000 == 0:
-                print(f"{ran} seeds so far, {failed} failed", file=sys.stderr, flush=True)
+                print(f"{ran} runs so far, {failed} failed", file=sys.stderr, flush=True)
     except KeyboardInterrupt:
         print("Interrupted.")
-    print(f"{ran} seeds from {seeds.start}: {failed} broke an invariant. {time.process_time():.0f} s of CPU.")
+    print(f"{ran} runs: {failed} broke an invariant. {time.process_time():.0f} s of CPU.")
     for title, counts in (("Endings", endings), ("Runs with a stated exception", exceptions)):
         print(f"{title}:", *(f"\n{count:7}  {name}" for name, count in counts.most_common()))
     return bool(failed)
@@ -61,5 +63,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=seed_range, default=range(300), metavar="FROM:UNTIL")
     parser.add_argument("--replay", type=int, metavar="SEED")
+    parser.add_argument("--every-step", action="store_true", help="stop the controller at each await in turn")
     options = parser.parse_args()
-    sys.exit(survey(options.seeds) if options.replay is None else replay(options.replay))
+    if options.replay is not None:
+        sys.exit(replay(options.replay))
+    if options.every_step:
+        sys.exit(survey((f"{each.incidents[0]}, bucket={each.bucket}", each) for each in at_every_step()))
+    sys.exit(survey((f"seed {seed}", from_seed(seed)) for seed in options.seeds))

@@ -62,6 +62,52 @@ async def test_a_controller_that_wakes_after_an_attach_deletes_nothing():
         assert (rig.job().status, [each.rounds_run for each in rig.machines]) == ("completed", [[1, 2, 3]])
 
 
+@pytest.mark.parametrize("steps", range(1, 6))
+@in_virtual_time
+async def test_a_controller_that_wakes_after_an_attach_leaves_the_results_alone(steps):
+    async with Rig() as rig:
+        rig.at("blobs", lambda process: process.suspend(30), steps=steps)
+        first = rig.drive(await rig.submit())
+        await rig.until(lambda: first.suspended)
+        await rig.drive().task
+        await first.ended()
+        await rig.witness.check_ending(rig.job())
+        assert (rig.job().status, rig.witness.violations) == ("completed", [])
+
+
+@in_virtual_time
+async def test_taking_a_job_is_tried_again_when_the_answer_is_lost():
+    async with Rig() as rig:
+        rig.failing_writes.append("unconfirmed")
+        assert (await rig.run()).status == "completed"
+
+
+@in_virtual_time
+async def test_a_swap_waits_out_the_database():
+    async with Rig(quirks=[Quirks(free_disk=10)]) as rig:
+
+        def fail_once_checked(_):
+            if any(lease.measured for lease in rig.store.leases(1)):
+                rig.database_out_until = rig.now() + 200
+            else:
+                rig.at("write", fail_once_checked)
+
+        rig.at("write", fail_once_checked)
+        job = await rig.run()
+        assert [pod.end_reason for pod in job.pods] == ["bad_host", "completed"]
+
+
+@in_virtual_time
+async def test_a_job_left_before_it_had_a_pod_is_not_said_to_have_a_snapshot():
+    async with Rig() as rig:
+        rig.at("catalog", lambda process: process.kill())
+        rig.drive(await rig.submit())
+        await asyncio.sleep(700)
+        await rig.sweep().task
+        assert (rig.job().reason, rig.job().pods) == ("lease_expired", [])
+        assert "before any pod" in rig.job().message
+
+
 @pytest.mark.parametrize("answer", [400, 500])
 @in_virtual_time
 async def test_a_write_that_fails_after_a_failed_create_leaves_no_second_open_lease(answer):

@@ -101,6 +101,15 @@ async def test_a_small_budget_is_not_lost_to_an_unanswered_create_that_made_no_p
 
 
 @in_virtual_time
+async def test_the_budget_allows_for_a_pod_that_came_and_ended_itself_while_its_create_hung():
+    async with Rig(Engine(100, 20)) as rig:
+        rig.faults.fail("create", "hang", times=1, takes_effect=True)
+        job = await rig.run(budget=0.004)
+        assert (job.reason, rig.emulator.history[0].deleted_by) == ("budget", "pod")
+        assert sum(rig.emulator.bill().values()) <= 0.004
+
+
+@in_virtual_time
 async def test_a_detached_job_that_is_looked_at_the_next_day_cost_what_its_pod_billed():
     async with Rig(bucket=True) as rig:
         await rig.drive(await rig.submit(), detach=True).task

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from podlease.jobs.params import SimParams
+from podlease.providers.provisioning import SEARCH_SECONDS
 from podlease.providers.release import LATE_POD_SECONDS, RELEASE_SECONDS
 from podlease.store.records import LeaseRecord
 
@@ -46,10 +47,13 @@ def _unseen_seconds(params: SimParams, lease: LeaseRecord, now: float) -> float:
     """How long a pod can have billed that an unanswered create made, and no listing has shown."""
     if lease.pod_id is not None:
         return 0.0
-    searched_until = (lease.unclear_at or lease.asked_at) + LATE_POD_SECONDS + RELEASE_SECONDS
+    unclear_at = lease.unclear_at or lease.asked_at
+    searched_until = unclear_at + LATE_POD_SECONDS + RELEASE_SECONDS
     until, windows = lease.ended_at or max(now, searched_until), params.watchdogs
-    if lease.state == "closed" and until <= searched_until:  # somebody was looking, and there was none
-        return 0.0
+    # A pod can come, and end itself, before anybody has looked.
+    short_lived = min(lease.deadline, lease.asked_at + windows.lease) <= unclear_at + SEARCH_SECONDS
+    if lease.state == "closed" and until <= searched_until and not short_lived:
+        return 0.0  # somebody was looking, and there was none
     return min(min(until, lease.deadline) - lease.asked_at, LATE_POD_SECONDS + windows.boot + windows.lease)
 
 

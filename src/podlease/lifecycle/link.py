@@ -74,6 +74,9 @@ class Link:
         """Keep the lease alive during work that may not talk to the pod for a while."""
         return await first_of(work, self._heartbeats())
 
+    def check_driver(self) -> None:
+        self._ledger.check_driver()
+
     def check_deadline(self) -> None:
         if self._provider.world.now() >= self.lease.deadline:
             limit = self.lease.deadline_limit

@@ -31,6 +31,7 @@ from podlease.store.records import JobRecord, LeaseRecord
 # A driver says that it is there this often, and counts as gone after four silences.
 DRIVER_SECONDS = 15
 _PAUSES = (0, 0.5, 2, 5)
+_NEVER_BEGUN = "The job's controller went away before any pod had been given the work. Run it again."
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,8 @@ async def _outcome(context: Context, provider: GPUProvider, job: JobRecord) -> R
         return Result(**job.verdict)
     if (finished := await JobSteps(context, job.id, job.epoch, {}).results.finished()) is not None:
         return finished
-    expired = Result("lease_expired", LEASE_EXPIRED.format(job_id=job.id))
+    worked = any(each.ordered for each in leases)
+    expired = Result("lease_expired", LEASE_EXPIRED.format(job_id=job.id) if worked else _NEVER_BEGUN)
     expired = expired if job.cancel_asked_at is None else CANCELLED
     if not leases or leases[-1].state != "open":
         given_up = bool(leases) and leases[-1].end_reason == "lease_expired"

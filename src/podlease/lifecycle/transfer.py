@@ -45,6 +45,7 @@ async def bring_home(link: Link, archive: Archive, prefix: str) -> Snapshot:
     with disk_errors():
         for ranges in _pieces(wanted, spool):
             piece = memoryview(await link.call(functools.partial(link.agent.read, ranges)))
+            link.check_driver()  # a later driver on this machine fills the same spool
             for digest, offset, length in ranges:
                 with (spool / digest).open("r+b" if offset else "wb") as file:
                     file.seek(offset)
@@ -56,7 +57,7 @@ async def bring_home(link: Link, archive: Archive, prefix: str) -> Snapshot:
                 name = next(file.path for file in snapshot.files if file.sha256 == digest)
                 raise HostError("bad_host", f"The pod's copy of {name} does not match its SHA-256.")
     await archive.folder.take({blob_key(prefix, digest): spool / digest for digest in wanted})
-    await archive.commit(prefix, snapshot)
+    await archive.commit(prefix, snapshot, link.check_driver)
     return snapshot
 
 

@@ -41,6 +41,7 @@ STOCK_POLL_SECONDS = 30.0
 # A budget that pays for less than this is not shared with a pod that may or may not exist.
 _TIGHT_BUDGET_SECONDS = 600.0
 _LEAST_CREATE_SECONDS = 5.0
+_QUIET_WAIT_SECONDS = 3.0
 _MAX_UNCLEAR = 3
 _MAX_LONG_SHOTS = 3
 _API_PAUSES = (1, 2, 4, 8, 15, 30)
@@ -62,6 +63,7 @@ class Provisioning:
         )
         self._open: list[Lease] = []
         self._unclear = 0
+        self._explained_wait = False
         self._refusal = "no offer meets the demand"
         # An offer that billed more than it asked, or landed in another country, would do so again.
         self._misled: set[tuple[str | None, str | None]] = set()
@@ -123,7 +125,7 @@ class Provisioning:
     async def _try(self, offer: Offer) -> Lease | None:
         while True:
             await self._settle_if_tight(offer)
-            await self._provider.room_to_create()
+            await self._wait_for_room()
             lease = self._new_lease(offer)
             request = self._request(offer, lease)
             self._ledger.open(lease)
@@ -143,6 +145,21 @@ class Provisioning:
                 if self._unclear >= _MAX_UNCLEAR:
                     raise JobError("provider_unreachable", f"No pod could be rented: {error}") from error
         return lease if await self._acceptable(lease) else None
+
+    async def _wait_for_room(self) -> None:
+        timer = asyncio.get_running_loop().call_later(_QUIET_WAIT_SECONDS, self._explain_wait)
+        try:
+            await self._provider.room_to_create()
+        finally:
+            timer.cancel()
+
+    def _explain_wait(self) -> None:
+        if not self._explained_wait:
+            self._explained_wait = True
+            self._ledger.note(
+                "Waiting for a turn to ask for a pod, to stay within the account's limit on API calls. "
+                "The pod is not billed until then."
+            )
 
     async def _settle_if_tight(self, offer: Offer) -> None:
         """An unanswered create holds some of the budget back, until it is known what came of it."""

@@ -16,6 +16,7 @@ from podlease.world import monotonic
 # How long each step waits for the database or the storage to come back.
 _PATIENCE_SECONDS = {"salvage": 60, "release": 120, "close": 120}
 _USUAL_PATIENCE_SECONDS = 1800
+_TAKE_PATIENCE_SECONDS = 60
 
 
 class DetachedError(SupersededError):
@@ -34,6 +35,8 @@ class _Retrying:
     async def _run(self, name: str, *args: Any, **options: Any) -> Any:
         if name == "watch" and self._detach:
             raise DetachedError
+        # The release in a swap is no part of the job's ending: to give up there would lose the job.
+        patience = _PATIENCE_SECONDS.get(name) if options.get("final", True) else None
         waited, pause = 0.0, 0.25
         while True:
             began = monotonic()
@@ -42,16 +45,29 @@ class _Retrying:
             except NetworkError as error:
                 if monotonic() - began > 300:  # it had been going well
                     waited, pause = 0, 0.25
-                if waited >= _PATIENCE_SECONDS.get(name, _USUAL_PATIENCE_SECONDS):
+                if waited >= (patience or _USUAL_PATIENCE_SECONDS):
                     if name == "salvage":
                         return args[0]
-                    if name in _PATIENCE_SECONDS:
+                    if patience is not None:
                         raise
                     raise JobError("storage_unreachable", str(error)) from error
                 if pause == 1:
                     self._steps.ledger.note(f"Waiting to try again: {error}")
             await asyncio.sleep(pause)
             waited, pause = waited + pause, min(pause * 2, 10)
+
+
+async def _take(context: Context, job_id: int, secrets: Mapping[str, str], driver: str) -> JobSteps:
+    """A try that fails may have unseated the last driver all the same, so this one does not give up soon."""
+    store, give_up = context.store, monotonic() + _TAKE_PATIENCE_SECONDS
+    while True:
+        try:
+            context.provider(store.job(job_id).provider)  # bad settings must not take the job from its driver
+            return JobSteps(context, job_id, store.take(job_id, driver), secrets)
+        except NetworkError:
+            if monotonic() >= give_up:
+                raise
+        await asyncio.sleep(1)
 
 
 async def drive(
@@ -68,10 +84,8 @@ async def drive(
     Cancelling this cancels the job: what exists is collected, and the pod is released. A second cancel
     skips the collecting.
     """
-    store = context.store
-    context.provider(store.job(job_id).provider)  # bad settings must not take the job from its driver
-    epoch = store.take(job_id, driver or this_driver())
-    steps = JobSteps(context, job_id, epoch, secrets)
+    store, steps = context.store, await _take(context, job_id, secrets, driver or this_driver())
+    epoch = steps.ledger.epoch
     story = asyncio.ensure_future(run_job(cast("Steps", _Retrying(steps, detach=detach))))
     cancel: asyncio.CancelledError | None = None
     seen_at, stopping = monotonic(), False

@@ -15,7 +15,7 @@ import itertools
 import json
 import re
 import tarfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -133,13 +133,14 @@ class Archive:
             }
         return wanted
 
-    async def commit(self, prefix: str, snapshot: Snapshot) -> None:
+    async def commit(self, prefix: str, snapshot: Snapshot, check_driver: Callable[[], None]) -> None:
         """Make a snapshot count whose files are stored, and drop this machine's copies of older files."""
+        # Listed before the check, so that a controller suspended after it can't drop its successor's files.
+        held = await self.folder.sizes(f"{prefix}blobs/")
+        check_driver()
         await self.folder.write(f"{prefix}snapshot.json", _json(snapshot))
         wanted = {blob_key(prefix, file.sha256) for file in snapshot.files}
-        await self.folder.delete(
-            [key for key in await self.folder.sizes(f"{prefix}blobs/") if key not in wanted]
-        )
+        await self.folder.delete([key for key in held if key not in wanted])
 
     async def forward(self, prefix: str) -> None:
         """Move what this machine holds of a lease to the bucket. What names files goes last."""
@@ -149,7 +150,8 @@ class Archive:
             for key in (f"{prefix}snapshot.json", f"{prefix}manifest.json"):
                 if (body := await self.folder.read(key)) is not None:
                     await self.bucket.write(key, body)
-                    await self.folder.delete([key])
+                    if await self.folder.read(key) == body:  # else it is a later driver's
+                        await self.folder.delete([key])
 
     async def write_manifest(self, prefix: str, manifest: Manifest, *, here: bool = False) -> None:
         store = self.folder if here or self.bucket is None else self.bucket

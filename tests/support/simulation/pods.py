@@ -7,7 +7,7 @@ import hashlib
 import io
 import json
 import tarfile
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import httpx
 
@@ -18,6 +18,7 @@ from podlease.testing.faults import Host
 from podlease.testing.pods import IdleBackend
 
 MAX_STARTS = 4  # as on a real pod
+AGENT_START_SECONDS = 0.4
 
 
 @dataclass
@@ -45,6 +46,12 @@ class Quirks:
     ends_with: tuple[int, Result] | None = None  # before this round, as when the model server dies
     crashes_after: float | None = None  # the container exits this long after each start
     tamper: object = None  # (route, status, body) -> (status, body)
+
+    @property
+    def are_harmless(self):
+        host = replace(self.host, boot_delay=0, keeps_disk=True, unseen_for=0, cost_factor=1)
+        within_reason = self.host.boot_delay <= 1 and self.host.cost_factor < 2
+        return within_reason and replace(self, host=host, skew=0) == Quirks(Host(proxy_lag=0))
 
 
 def files_after(rounds):
@@ -90,9 +97,10 @@ class Machine:
         self.lease_id = pod.env["PODLEASE_LEASE_ID"]
         self.disk, self.disks = None, 0
         self.up = self.working = self.ordered = self.has_terms = False
-        self.wanted_at = self.done_at = self.saved_at = self.tried_to_end_at = None
+        self.wanted_at = self.done_at = self.saved_at = None
         self.rounds_run = []
         self._tasks, self._active = [], set()
+        self._resuming = False  # boot answers in the agent's place
         self._news, self._changed = asyncio.Event(), asyncio.Event()
 
     def now(self):
@@ -109,8 +117,9 @@ class Machine:
             self.wanted_at, self.done_at, self.saved_at, self.has_terms = self.rig.now(), None, None, False
         self.up = True
         self._spawn(self._guard())
-        if self.disk.order is not None:
-            self._begin()
+        self._resuming = self.disk.has_agent
+        if self._resuming:
+            self._spawn(self._resume())
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self.quirks.crashes_after):
@@ -123,6 +132,20 @@ class Machine:
             for task in tasks:
                 task.cancel()
 
+    def crash_agent(self):
+        """Boot lives on, ends the agent's processes and starts it again."""
+        if self.up and self.disk.has_agent:
+            self.working, self._resuming = False, True
+            for task in self._tasks[1:]:
+                task.cancel()
+            self._spawn(self._resume())
+
+    async def _resume(self):
+        await asyncio.sleep(AGENT_START_SECONDS)
+        self._resuming = False
+        if self.disk.order is not None:
+            self._begin()
+
     def _spawn(self, work):
         self._tasks.append(task := asyncio.ensure_future(work))
         task.add_done_callback(lambda _: task.cancelled() or task.result())  # an error reaches the loop
@@ -131,10 +154,11 @@ class Machine:
     async def _guard(self):
         while (left := boot.ends_at(self.disk.standing)[0] - self.now()) > 0:
             await self._nap(left)
-        self.tried_to_end_at = self.tried_to_end_at or self.rig.now()
         failures = 0
         while True:
-            status = await self._call_api("DELETE")
+            asked_at, status = self.rig.now(), await self._call_api("DELETE")
+            if self.pod.host.reaches_api:
+                self.rig.witness.not_deleted(self.pod.id, asked_at, status)
             failures += status // 100 != 2
             if status in (401, 403, 405) or failures > 3:
                 await self._call_api("POST", "/action", b'{"action": "stop"}')
@@ -189,17 +213,18 @@ class Machine:
         if sha256(token.encode()) != self._env["PODLEASE_POD_TOKEN_SHA256"]:
             raise Refusal(401)
         if (epoch := request.headers.get(messages.EPOCH_HEADER)) is not None:
-            if disk.has_agent:
+            if disk.has_agent and not self._resuming:
                 if int(epoch) < standing.epoch:
                     raise Refusal(409)
                 standing.epoch = int(epoch)
             self._renew()
         match route:
             case "GET /health":
-                return {"stage": "agent" if disk.has_agent else "boot", "disk_id": disk.id}
+                stage = "installing" if self._resuming else "agent" if disk.has_agent else "boot"
+                return {"stage": stage, "disk_id": disk.id}
             case "PUT /agent":
                 disk.has_agent = True
-            case _ if not disk.has_agent:
+            case _ if self._resuming or not disk.has_agent:
                 raise Refusal(410)
             case "PUT /terms":
                 terms, self.has_terms = Terms(**json.loads(request.content)), True

@@ -20,7 +20,7 @@ class Process:
         self.name = name
         self.dead = self.suspended = self.buried = False
         self.steps = 0
-        self.epoch = None
+        self.ended_at = None  # on the loop's clock
         self.planned = {}  # what happens just before the step of that number
         self.held = []
         self.tasks = []
@@ -29,7 +29,7 @@ class Process:
         context.run(CURRENT.set, self)
         self.task = asyncio.get_running_loop().create_task(main(self), context=context)
         self.tasks.append(self.task)
-        self.task.add_done_callback(lambda _: self._over.set(), context=contextvars.Context())
+        self.task.add_done_callback(lambda _: self._end(), context=contextvars.Context())
 
     @property
     def running(self):
@@ -45,7 +45,7 @@ class Process:
     def kill(self):
         if self.running:
             self.dead = True
-            self._over.set()
+            self._end()
 
     def interrupt(self):
         """Ctrl-C."""
@@ -73,6 +73,11 @@ class Process:
         for task in self.tasks:
             if not task.cancelled():
                 task.exception()
+
+    def _end(self):
+        if not self._over.is_set():
+            self.ended_at = asyncio.get_running_loop().time()
+            self._over.set()
 
     def _wake(self):
         self.suspended = False

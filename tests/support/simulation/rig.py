@@ -23,7 +23,6 @@ from podlease.runners import direct
 from podlease.storage.archive import Archive, job_prefix
 from podlease.storage.folder import Folder
 from podlease.store.records import Brief
-from podlease.store.store import Store
 from podlease.store.views import job_view
 from podlease.testing import Emulator
 from podlease.testing.faults import Faults
@@ -46,7 +45,7 @@ class Rig:
             virtual_world(seed), self.backend, faults=self.faults, **{"gpu_types": FEW_TYPES, **emulator}
         )
         self.now = self.emulator.world.now
-        self.store = Store(seams.empty_database(), self.now)
+        self.store = seams.RememberingStore(seams.empty_database(), self.now)
         self.bucket = seams.MemoryBucket(self) if bucket else None
         self.home = Path(tempfile.mkdtemp(dir=_MEMORY, prefix="podlease-"))
         self.archive = Archive(Folder(self.home, durable=False), self.bucket)

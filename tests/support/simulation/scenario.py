@@ -3,7 +3,8 @@
 import asyncio
 import contextvars
 import random
-from dataclasses import dataclass, field
+import traceback
+from dataclasses import dataclass, field, replace
 
 from support.simulation.pods import Engine, Quirks
 from support.simulation.rig import Rig
@@ -37,6 +38,15 @@ MOMENTS = {
     "pods": 2,
     "write": 28,
 }
+# Turns of the event loop that the controller of such a job gets, or a few more.
+STEPS = 300
+MISHAPS = [
+    ("kill", (None,)),
+    ("kill", (2,)),
+    ("suspend", (2.5, 0.1, False)),  # it wakes while its successor works
+    ("suspend", (25, 0.1, False)),  # and after that has finished
+    ("interrupt", (None,)),
+]
 
 
 @dataclass
@@ -66,7 +76,7 @@ class Scenario:
             match incident.what, incident.how:
                 case ("attach" | "sweep" | "write_fails", _):
                     pass
-                case ("pod", _):
+                case ("pod" | "agent_crashes", _):
                     seconds += 15
                 case ("kill" | "offline" | "database_out" | "bucket_out", [int() | float() as span]):
                     seconds += span
@@ -74,9 +84,12 @@ class Scenario:
                     seconds += span
                 case ("api_fails", ["create", _, {"takes_effect": True, "times": 1}]):
                     seconds += 15
+                case ("api_fails", ["list" | "delete", int() | "drop" | "unreachable", {"seconds": span}]):
+                    seconds += span
                 case _:
                     return False
-        return seconds <= 30 and not self.quirks and not {"budget", "timeout"} & self.job.keys()
+        harmless = all(each.are_harmless for each in self.quirks)
+        return seconds <= 30 and harmless and not {"budget", "timeout"} & self.job.keys()
 
 
 @dataclass
@@ -127,13 +140,13 @@ class Play:
         self.watched(self.rig.sweep())
 
     def kill(self, process, back_after=None):
-        self.witness.controller_absent = True
         process.kill()
         if back_after is not None:
             self.later(back_after, self.attach)
 
     def suspend(self, process, seconds, attach_after=None, interrupted=False):
-        self.witness.controller_absent = True
+        if process.running:
+            self.witness.hindered(until=self.rig.now() + seconds)
         process.suspend(seconds)
         if attach_after is not None:
             self.later(attach_after, self.attach)
@@ -149,15 +162,12 @@ class Play:
         self.later(0, lambda: self.rig.store.update_job(1, None, cancel_asked_at=self.rig.now()))
 
     def offline(self, _, seconds):
-        self.witness.controller_absent = True
         self.rig.offline_until = self.rig.now() + seconds
 
     def database_out(self, _, seconds):
-        self.witness.controller_absent = True
         self.rig.database_out_until = self.rig.now() + seconds
 
     def write_fails(self, _, fault):
-        self.witness.controller_absent = True
         self.rig.failing_writes.append(fault)
 
     def bucket_out(self, _, seconds):
@@ -165,7 +175,6 @@ class Play:
             self.rig.bucket.out_until = self.rig.now() + seconds
 
     def api_fails(self, _, call, answer, options):
-        self.witness.api_failed = self.witness.api_failed or call not in ("create", "catalog")
         self.faults.fail(call, answer, **options)
 
     def sold_out(self, _, what, seconds):
@@ -180,6 +189,10 @@ class Play:
     def pod(self, _, action, options=None):
         for pod in self.rig.emulator.pods[-1:]:
             getattr(self.rig.emulator, action)(pod.id, **options or {})
+
+    def agent_crashes(self, _):
+        for pod in self.rig.emulator.pods[-1:]:
+            self.rig.backend.machine(pod).crash_agent()
 
     def partition(self, _, kind, seconds):
         for pod in self.rig.emulator.pods[-1:]:
@@ -226,16 +239,17 @@ async def _play(scenario):
                 await play.to_the_end()
         except TimeoutError:
             witness.broken("one end state", "a controller never finished")
-        if scenario.is_mild and rig.job().exit_code != scenario.engine.exit_code:
-            witness.broken("mild faults are survived", f"the job is {rig.job().status}: {rig.job().reason}")
+        ended_unswept = rig.store.job(1).ended
         witness.check_records()
         witness.check_bounds()
         play.heal()
-        if rig.emulator.pods or rig.store.unclosed_leases() or not rig.store.job(1).ended:
+        if rig.emulator.pods or rig.store.unclosed_leases() or not ended_unswept:
             await (sweep := rig.sweep()).ended()
             if sweep.error is not None and not isinstance(sweep.error, SupersededError):
                 witness.broken("no crash", f"the last sweep raised {sweep.error!r}")
-        await witness.check_ending()
+        await witness.check_ending(job := rig.job())
+        if scenario.is_mild and not (ended_unswept and job.exit_code == scenario.engine.exit_code):
+            witness.broken("mild faults are survived", f"the job is {job.status}: {job.reason}")
         for event in rig.store.all_events(1, ["status", "pod", "notice", "reaped"]):
             witness.trace.append((event.at - rig.now() + rig.clock, f"job: {event.kind} {event.data}"))
         for pod in rig.emulator.history:
@@ -243,7 +257,7 @@ async def _play(scenario):
             witness.trace.append((pod.created_at - rig.now() + rig.clock, f"{life} ({pod.deleted_by})"))
         trace, bill = sorted(witness.trace, key=lambda line: line[0]), sum(rig.emulator.bill().values())
         found = (witness.violations, witness.exceptions, trace, rig.machines)
-        return Outcome(rig.job(), *found, bill, rig.processes[0].steps)
+        return Outcome(job, *found, bill, rig.processes[0].steps)
 
 
 def play(scenario):
@@ -251,10 +265,29 @@ def play(scenario):
         return run_virtual(lambda: _play(scenario))
     except (DeadlockError, TimeLimitError) as error:
         return Outcome(None, [("one end state", str(error))], set(), [], [])
+    except Exception:  # so that the seed is named, and the seeds after it still run
+        return Outcome(None, [("no crash", traceback.format_exc())], set(), [], [])
+
+
+def at_every_step():
+    """What can happen to the controller of a job without other faults, at each of its steps in turn."""
+    for bucket in (False, True):
+        calm = Scenario(engine=Engine(2, 1.5), bucket=bucket)
+        for step in range(1, play(calm).steps + 1):
+            for what, how in MISHAPS:
+                yield replace(calm, incidents=[Incident(("write", 1, step), what, how)])
 
 
 def from_seed(seed):
+    """Every fifth is mild. By chance few would be, and only those show that a job gets anywhere."""
     rng = random.Random(seed)
+    scenario = _scenario(rng, seed)
+    while seed % 5 == 0 and not scenario.is_mild:
+        scenario = _scenario(rng, seed)
+    return scenario
+
+
+def _scenario(rng, seed):
     job = {}
     if rng.random() < 0.35:
         job["budget"] = round(0.8 / 3600 * rng.choice([15, 40, 80, 200, 400]), 4)
@@ -283,6 +316,7 @@ def _quirks(rng):
         [
             *[(host, "keeps_disk", host.keeps_disk)] * 4,
             (host, "never_starts", "no space left on device"),
+            (host, "boot_delay", rng.choice([8, 30])),
             (host, "reaches_api", False),
             (host, "proxy", rng.choice(["down", "silent"])),
             (host, "cost_factor", 9),
@@ -300,7 +334,7 @@ def _quirks(rng):
 
 def _incident(rng):
     def span():
-        return rng.choice([0.3, 2, 10, 25, 50, 100, 400])
+        return rng.choice([0.3, 2, 10, 25, 50, 100, 200, 400])
 
     def perhaps(value):
         return value if rng.random() < 0.6 else None
@@ -311,7 +345,8 @@ def _incident(rng):
         rng.randint(1, MOMENTS[moment] + rng.choice([0, 0, 1])),
         rng.choice([0, rng.randint(1, 12)]),
     )
-    when = when if rng.random() < 0.75 else round(rng.expovariate(1 / 15), 2)
+    any_step, any_second = ("write", 1, rng.randint(1, STEPS)), round(rng.expovariate(1 / 15), 2)
+    when = rng.choice([when, when, any_step, any_second])
     early = rng.choice([0, 0, when])
     lost = {"times": rng.choice([1, 1, 2]), "takes_effect": True, "late": rng.choice([0, 5, 40, 100, 200])}
     failing = {"seconds": span(), "caller": rng.choice([None, "account"])}
@@ -337,6 +372,7 @@ def _incident(rng):
                 (when, "api_fails", ("any", 401, {**failing, "caller": "account"})),
                 (early, "sold_out", (rng.choice(["NVIDIA L40S", "SECURE", "COMMUNITY"]), span())),
                 (when, "no_balance"),
+                (when, "agent_crashes"),
                 (when, "pod", ("delete",)),
                 *[(when, "pod", ("restart", {"keep_disk": rng.random() < 0.5}))] * 2,
                 *[(when, "partition", (rng.choice(["down", "silent"]), span()))] * 2,

@@ -23,14 +23,13 @@ def _migrated():
     database, template = Database("sqlite://"), sqlite3.connect(":memory:")
     database.migrate()
     with database.read() as connection:
-        connection.connection.driver_connection.backup(template)
-    return database, template
+        (sqlite := connection.connection.driver_connection).backup(template)
+    return database, sqlite, template
 
 
 def empty_database():
-    database, template = _migrated()
-    with database.read() as connection:
-        template.backup(connection.connection.driver_connection)
+    database, sqlite, template = _migrated()
+    template.backup(sqlite)
     return database
 
 
@@ -40,31 +39,69 @@ class FaultyDatabase(Database):
         vars(self).update({**vars(self._real), **vars(self)})
 
     def read(self):
-        self._check()
+        self.check()
         return self._real.read()
 
     @contextlib.contextmanager
     def write(self):
         self._rig.reached("write", self._process)
-        self._check()
+        self.check()
         fault = self._rig.failing_writes.pop(0) if self._rig.failing_writes else None
         if fault == "refused":
-            raise DatabaseError("The database refused a write.")
+            self._fail("The database refused a write.")
         with self._real.write() as connection:
             yield connection
         if fault == "unconfirmed":
-            raise DatabaseError("The connection broke as the write was committed.")
+            self._fail("The connection broke as the write was committed.")
 
-    def _check(self):
+    def check(self):
         self._process.check_alive()
         if self._rig.now() < self._rig.database_out_until:
-            raise DatabaseError("The database is out.")
+            self._fail("The database is out.")
+
+    def _fail(self, message):
+        self._rig.witness.hindered()
+        raise DatabaseError(message)
+
+
+class RememberingStore(Store):
+    """Answers a repeated read from memory for as long as SQLite has changed no row. That is only faster."""
+
+    def __init__(self, database, now):
+        super().__init__(database, now)
+        self._read, self._changes = {}, None
+        self.brief = functools.cache(super().brief)  # it never changes
+
+    def job(self, job_id):
+        return self._remembered(super().job, job_id)
+
+    def leases(self, job_id):
+        return list(self._remembered(super().leases, job_id))
+
+    def _remembered(self, read, job_id):
+        if self._changes != (changes := _migrated()[1].total_changes):
+            self._read, self._changes = {}, changes
+        if (key := (read.__name__, job_id)) not in self._read:
+            self._read[key] = read(job_id)
+        return self._read[key]
 
 
 class WitnessedStore(Store):
     def __init__(self, rig, process):
         super().__init__(FaultyDatabase(rig, process), rig.now)
         self._rig, self._process = rig, process
+
+    def job(self, job_id):
+        self.database.check()
+        return self._rig.store.job(job_id)
+
+    def leases(self, job_id):
+        self.database.check()
+        return self._rig.store.leases(job_id)
+
+    def brief(self, job_id):
+        self.database.check()
+        return self._rig.store.brief(job_id)
 
     def take(self, job_id, *args, **options):
         before = self._rig.store.job(job_id).epoch
@@ -176,12 +213,30 @@ class Network:
             rest[1] if top == "proxy" else {"POST": "create", "DELETE": "delete"}.get(request.method, name)
         )
         rig.reached(moment, process)
+        sent_at, failed, status = rig.now(), False, None
+        doomed = rest[0] if moment == "delete" else None
+        try:
+            response = await self._carry(request, doomed)
+            status = response.status_code
+            failed = not response.is_success and status != 404
+            return response
+        except httpx.TransportError:
+            failed = True
+            raise
+        finally:
+            if moment in ("pods", "delete") and (failed or rig.now() > sent_at + 1) and not process.dead:
+                rig.witness.hindered(sent_at)
+            if doomed is not None and status != 204 and not process.dead and sent_at >= rig.offline_until:
+                rig.witness.not_deleted(doomed, sent_at, status)
+
+    async def _carry(self, request, doomed):
+        rig, process = self._rig, self._process
         await asyncio.sleep(LATENCY)
         process.check_alive()
         if rig.now() < rig.offline_until:
             raise httpx.ConnectError("the controller has no network", request=request)
-        if moment == "delete":
-            rig.witness.deletes(process, rest[0])
+        if doomed is not None:
+            rig.witness.deletes(process, doomed)
         outside = CURRENT.set(None)
         try:
             response = await rig.emulator.handle(request)

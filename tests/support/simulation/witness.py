@@ -5,19 +5,24 @@ from collections import Counter, defaultdict
 
 from support.simulation.pods import files_after, sha256
 
-from podlease.errors import InputError, NetworkError, SupersededError
+from podlease.errors import InputError, NetworkError, NotFoundError, SupersededError
 from podlease.jobs.job import ENDED
 from podlease.providers.release import LATE_POD_SECONDS
 from podlease.storage.archive import blob_key
+from podlease.testing.virtual_time import EPOCH
 
 SLACK_SECONDS = 2  # a request's way there and back, and the rounding of the deadline
 LINGER_SECONDS = 30
+# A controller that has been there and unhindered for this long has no excuse for a pod that is overdue.
+RECOVERY_SECONDS = 45
+NEVER = float("inf")
 
 # Why a pod may outlive its bound, or a job its budget. docs/teardown.md explains each.
 NO_BOOT = "boot could not run, and no controller was there"
 NO_API = "the pod could not reach the API, and no controller was there"
 NO_DISK = "the pod restarted without its disk, and no controller was there"
 REFUSED = "the API refused to delete"
+UNKNOWN = "the API answered 404 for a pod that existed"
 NO_TERMS = "a wrong clock or price, before any controller gave the pod its terms"
 STRAY = "the pod of an unanswered create, which no controller was there to find"
 
@@ -26,12 +31,11 @@ class Witness:
     def __init__(self, rig):
         self._rig = rig
         self.violations, self.exceptions, self.trace = [], set(), []
-        # Whether the scenario took the controller away, and whether it made the API fail.
-        self.controller_absent = self.api_failed = False
         self.foreign = []
+        self._hindered, self._took_at = [], {}
         self._finished, self._safe_round = {}, Counter()
         self._drivers, self._not_theirs = defaultdict(list), defaultdict(set)
-        self._rounds_by_digest, self._asked_to_end, self._lapsed = {}, {}, {}
+        self._rounds_by_digest, self._refusals, self._lapsed = {}, defaultdict(list), {}
 
     def note(self, text):
         self.trace.append((self._rig.clock, text))
@@ -40,7 +44,23 @@ class Witness:
         self.violations.append((invariant, detail))
         self.note(f"BROKEN {invariant}: {detail}")
 
+    def hindered(self, since=None, until=None):
+        """A controller was suspended, or could not reach its database, list the pods or delete one."""
+        self._hindered.append((since or self._rig.now(), until or self._rig.now()))
+
+    def _unattended(self, job_id, since, until):
+        """Whether the job had no driver, or a hindered one, at any time of the span."""
+        drivers = self._drivers[job_id]
+        relieved = [*(self._took_at[each] for each in drivers[1:]), NEVER]
+        gaps = [
+            (EPOCH + driver.ended_at, at)
+            for driver, at in zip(drivers, relieved, strict=False)
+            if driver.ended_at is not None and EPOCH + driver.ended_at < at
+        ]
+        return any(start < until and end >= since for start, end in [*gaps, *self._hindered])
+
     def takes(self, process, job_id):
+        self._took_at[process] = self._rig.now()
         self.note(f"{process.name} takes job {job_id}")
         held = {lease.pod_id for lease in self._rig.store.leases(job_id) if lease.state == "open"}
         for earlier in self._drivers[job_id]:
@@ -49,9 +69,11 @@ class Witness:
         self._drivers[job_id].append(process)
 
     def deletes(self, process, pod_id):
-        self._asked_to_end.setdefault(pod_id, self._rig.now())
         if pod_id in self._not_theirs[process]:
             self.broken("one driver", f"{process.name} deleted {pod_id} after it was superseded")
+
+    def not_deleted(self, pod_id, asked_at, status):
+        self._refusals[pod_id].append((asked_at, self._rig.now(), UNKNOWN if status == 404 else REFUSED))
 
     def renews(self, machine):
         """A sign of life that comes after the pod should have gone does not make up for that."""
@@ -90,10 +112,10 @@ class Witness:
         refused_key = isinstance(error, InputError) and process.name.startswith("reaper")
         if error is not None and not isinstance(error, SupersededError | NetworkError) and not refused_key:
             self.broken("no crash", f"{process.name} raised {error!r}")
-        if error is None and process.name.startswith("driver") and rig.store.job(job_id).ended:
+        if process.name.startswith("driver") and self._drivers[job_id][-1:] == [process]:
             unclosed = [lease for lease in rig.store.leases(job_id) if lease.state != "closed"]
-            if unclosed and not (self.api_failed or self.controller_absent):
-                self.broken("released", "the release was left unconfirmed, though the API was well")
+            if unclosed and not any(end >= rig.now() - RECOVERY_SECONDS for _, end in self._hindered):
+                self.broken("released", "the driver left a lease open, though nothing hindered it")
         self.check_records()
 
     def check_records(self):
@@ -108,20 +130,26 @@ class Witness:
         rig, now = self._rig, self._rig.now()
         params = rig.store.brief(job_id).params
         machines = [machine for machine in rig.machines if machine.job_id == job_id]
-        excuses = set()
+        bills, excuses = rig.emulator.bill(), {}
         for machine in machines:
             ended, bound = machine.pod.billed[-1][1] or now, self._bound(machine)
-            excuses.add(excuse := self._excuse(machine, ended, bound))
+            excuse = self._excuse(machine, ended, bound)
+            excuses[machine.pod.id] = excuse or self._stray(machine)
             if ended > bound + SLACK_SECONDS:
                 self._over(excuse, "bounded life", f"{machine.pod.id} lived {ended - bound:.0f} s too long")
-        bill = sum(rig.emulator.bill()[machine.pod.id] for machine in machines)
+        bill = sum(bills[pod_id] for pod_id in excuses)
         if params.budget is not None and bill > params.budget:
-            excuse = min(excuses - {None}, default=None) or self._stray(machines)
+            # The pods that have no excuse must keep to the budget all the same.
+            within = sum(bills[pod_id] for pod_id in excuses if not excuses[pod_id]) <= params.budget
+            excuse = excuses[max(filter(excuses.get, excuses), key=bills.get)] if within else None
             self._over(excuse, "within budget", f"${bill:.4f} of ${params.budget:.4f}")
         if sum(machine.ordered for machine in machines) > params.watchdogs.swaps + 1:
             self.broken("bounded swaps", "too many pods were given work")
         if any(pod.deleted_at is not None for pod in self.foreign):
             self.broken("others' pods are untouched", "one was deleted")
+        for machine in machines:
+            if rig.emulator.api_key in repr((machine.pod.request, machine.disk and machine.disk.order)):
+                self.broken("the account's key stays at home", f"{machine.pod.id} was sent it")
 
     def _over(self, excuse, invariant, detail):
         if excuse is None:
@@ -145,13 +173,12 @@ class Witness:
         return min(idle, float(pod.request["env"]["PODLEASE_DEADLINE"]))
 
     def _excuse(self, machine, ended, bound):
-        pod, never = machine.pod, float("inf")
-        by_itself = machine.tried_to_end_at if pod.host.reaches_api else None
-        asked = min(self._asked_to_end.get(pod.id, never), by_itself or never)
-        if asked <= bound + SLACK_SECONDS and ended > asked + SLACK_SECONDS:
-            return REFUSED
-        # A controller that can't list or delete is as good as absent.
-        if not (self.controller_absent or self.api_failed or pod.visible_at > pod.created_at):
+        pod = machine.pod
+        since = max(pod.created_at, ended - RECOVERY_SECONDS)
+        refusals = [each for each in self._refusals[pod.id] if each[0] < ended - 1]
+        if refusals and refusals[0][0] <= bound + SLACK_SECONDS and refusals[-1][1] >= since:
+            return refusals[-1][2]
+        if pod.visible_at <= since and not self._unattended(machine.job_id, since, ended):
             return None
         if machine.wanted_at is None or pod.host.boot_delay > 5:
             return NO_BOOT
@@ -163,16 +190,18 @@ class Witness:
             return NO_TERMS
         return None
 
-    def _stray(self, machines):
-        leases = self._rig.store.leases_named([machine.lease_id for machine in machines])
-        unseen = any(lease.end_reason == "unanswered" for lease in leases)
-        late = any(each.pod.visible_at - each.pod.created_at >= LATE_POD_SECONDS for each in machines)
-        return STRAY if late or (unseen and self.controller_absent) else None
+    def _stray(self, machine):
+        pod, leases = machine.pod, self._rig.store.leases(machine.job_id)
+        unanswered = any(each.id == machine.lease_id and each.end_reason == "unanswered" for each in leases)
+        alone = self._unattended(machine.job_id, pod.created_at, pod.billed[-1][1] or NEVER)
+        return (
+            STRAY if (unanswered and alone) or pod.visible_at - pod.created_at >= LATE_POD_SECONDS else None
+        )
 
-    async def check_ending(self, job_id=1):
+    async def check_ending(self, job):
         """For when every fault is over, and a last sweep has run."""
-        rig = self._rig
-        job, record = rig.job(job_id), rig.store.job(job_id)
+        rig, job_id = self._rig, job.id
+        record = rig.store.job(job_id)
         if any(rig.backend.machine(pod).job_id == job_id for pod in rig.emulator.pods):
             self.broken("no leak", "a pod is left after the last sweep")
         if any(lease.state != "closed" for lease in rig.store.leases(job_id)):
@@ -183,17 +212,24 @@ class Witness:
             return
         if job.reason == "internal_error":
             self.broken("no crash", "the job ended as `internal_error`")
-        at, reason = self._finished.get(record.key, (float("inf"), None))
+        at, reason = self._finished.get(record.key, (NEVER, None))
         if at < job.ended_at.timestamp() - 1 and reason != job.reason:
             self.broken("the manifest decides", f"it says {reason}, and the job {job.reason}")
         found = {}
         for artifact in job.artifacts:
-            pieces = [piece async for piece in rig.archive.stream(blob_key(record.kept, artifact.sha256))]
-            found[artifact.path] = b"".join(pieces)
+            try:
+                pieces = [piece async for piece in rig.archive.stream(blob_key(record.kept, artifact.sha256))]
+                found[artifact.path] = b"".join(pieces)
+            except NotFoundError:
+                self.broken("all artifacts", f"the job lists {artifact.path}, which is not stored")
         posts = found.get("posts.jsonl", b"")
         if job.status == "completed" and posts != files_after(rig.engine.rounds)["output/posts.jsonl"]:
             self.broken("all artifacts", f"the job completed with {posts!r}")
-        if at == float("inf") and job.status == "completed":
+        if at == NEVER and job.status == "completed":
             self.broken("the manifest decides", "the job completed without one")
-        if posts.count(b"\n") < self._safe_round[record.key] and not self.api_failed:
+        # A pod that could not be deleted may have gone on uploading.
+        outlived = any(
+            (pod.billed[-1][1] or NEVER) > job.ended_at.timestamp() for pod in rig.emulator.history
+        )
+        if posts.count(b"\n") < self._safe_round[record.key] and not outlived:
             self.broken("the last snapshot is kept", f"{posts!r}, with {self._safe_round[record.key]} stored")
