@@ -30,7 +30,8 @@ class Finding:
 
 def sentence(text: str) -> str:
     """An error's text, fit to stand before another sentence."""
-    return text[:1].upper() + text[1:].rstrip(".") + "."
+    starts_with_word = text.partition(" ")[0].isalpha()  # rather than with an address
+    return (text[:1].upper() + text[1:] if starts_with_word else text).rstrip(".") + "."
 
 
 def unforeseen(error: Exception) -> Finding:

@@ -122,7 +122,10 @@ class Trial:
         self._step = "hardware"
         report = await link.call(link.agent.host)
         measured = {name: value for name, value in report.properties.items() if len(f"{name}{value}") < 300}
-        store.update_lease(self._id, ledger.epoch, record.id, measured=dict(list(measured.items())[:100]))
+        # A pod that the API has answered for can't be one that is too new to be listed.
+        listed = {"listed": True} if report.api_status == 200 else {}
+        kept = dict(list(measured.items())[:100])
+        store.update_lease(self._id, ledger.epoch, record.id, measured=kept, **listed)
         found["hardware"] = proofs.prove_hardware(report, link)
         self._step = "self-deletion"
         found["self-deletion"] = await proofs.prove_self_deletion(self._provider, link, ledger, report)
