@@ -5,6 +5,7 @@ import contextlib
 import pytest
 from selenium.common.exceptions import WebDriverException
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 from support.browser import open_browser
 from support.cli import until
 from support.history import MIDNIGHT, add_events, add_job, add_pod, log
@@ -43,8 +44,7 @@ def log_in(browser, url):
     browser.get(f"{url}/login")
     browser.delete_all_cookies()
     browser.get(url)
-    browser.find_element(By.ID, "token").send_keys(TOKEN)
-    click(browser, "form button")
+    browser.find_element(By.ID, "token").send_keys(TOKEN, Keys.ENTER)
     shows(browser, "#billing", " ")
 
 
@@ -107,6 +107,22 @@ def test_what_users_and_pods_wrote_stays_text(browser, folder, front, store):
     saved = folder / "downloads" / "report.html"
     until(lambda: saved.exists() and saved.read_bytes() == page, what="the download")
     assert browser.current_url == f"{front.url}/jobs/{job}" and is_inert()
+
+
+def test_nothing_sticks_out_of_its_card_in_a_wide_or_a_narrow_window(browser, front, store):
+    job = add_job(store, "long-name-" * 6, model="an-owner/" + "a-model-" * 8)
+    lease = add_pod(store, job, MIDNIGHT, gpu_type="NVIDIA H100 80GB HBM3", state="releasing")
+    add_events(store, job, lease, log(MIDNIGHT, "x" * 500))
+    front.complete(job, {"folder/" * 20 + "file": b""})
+    log_in(browser, front.url)
+    sticking_out = """return [...document.querySelectorAll(".card *")].filter(
+        (each) => each.getBoundingClientRect().right > each.closest(".card").getBoundingClientRect().right
+    ).map((each) => each.tagName)"""
+    for path in ("/", f"/jobs/{job}"):
+        browser.get(f"{front.url}{path}")
+        for width in (500, 820, 1280):
+            browser.set_window_size(width, 800)
+            assert browser.execute_script(sticking_out) == [], (path, width)
 
 
 def test_a_page_that_has_lost_its_server_says_so_and_recovers(browser, tmp_path):

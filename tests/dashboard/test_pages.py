@@ -46,14 +46,14 @@ def test_the_first_line_says_whether_anything_is_billing(words, store, clock):
     add_pod(store, job, clock.now, price=1, state="releasing")
     page = words("/")
     assert page.startswith("1 pod not confirmed deleted") and "Up to $3.86 an hour" in page
-    assert "podlease reap --provider runpod" in page
+    assert "delete it in the provider’s console" in page
 
 
 @pytest.mark.parametrize("lease", [{"state": "open"}, {"state": "releasing", "pod_id": None}])
 def test_whatever_an_ended_job_still_holds_raises_the_alarm(words, store, lease):
     add_pod(store, add_job(store, status="failed", ended_at=MIDNIGHT + 9), MIDNIGHT, **lease)
     assert words("/").startswith("1 pod not confirmed deleted")
-    assert "It may still be billing" in words("/jobs/1")
+    assert "It may still be billing" in (page := words("/jobs/1")) and "Cost so far" in page
 
 
 def test_a_jobs_page_tells_each_pods_story(words, store):
@@ -84,9 +84,9 @@ def test_the_log_reads_as_on_a_terminal_and_downloads_as_written(front, words, s
     )
     store.add_event(job, "notice", text="Note")
 
-    assert "engine green 99% half ? 00:00:00 model up 12:00:00 podlease Note" in words("/jobs/1")
+    assert "engine green 99% half \ufffd 00:00:00 model up 12:00:00 podlease Note" in words("/jobs/1")
     whole = front.http.get("/jobs/1/log")
-    assert whole.content == written.encode(errors="replace") + b"[model] up\n[podlease] Note\n"
+    assert whole.text == written.replace("\ud83d", "\ufffd") + "[model] up\n[podlease] Note\n"
     assert whole.headers["Content-Disposition"].startswith("attachment")
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any, TypeVar
 
@@ -10,7 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from podlease.backends.wire import Problem
 from podlease.errors import InputError, NetworkError, PodleaseError
-from podlease.world import monotonic
+from podlease.settings import Settings
+from podlease.world import World, monotonic
 
 T = TypeVar("T")
 
@@ -25,6 +27,18 @@ class RefusedError(InputError):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.detail)
         self.faults = problem.errors
+
+
+@contextlib.asynccontextmanager
+async def connect(settings: Settings, world: World) -> AsyncIterator["Connection"]:
+    url, token = (settings.url or "").rstrip("/"), (settings.token or "").strip()
+    if not re.fullmatch(r"[!-~]+", token):
+        raise InputError(
+            f"The server at {url} needs its token. Set PODLEASE_TOKEN to the one that `podlease serve` was "
+            "given, or showed at its first start. To work without a server, unset PODLEASE_URL."
+        )
+    async with world.http() as http:
+        yield Connection(http, url, token)
 
 
 class Connection:

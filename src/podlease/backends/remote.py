@@ -13,7 +13,7 @@ from urllib.parse import quote
 import httpx
 from pydantic import TypeAdapter
 
-from podlease.backends.connection import Connection, RefusedError
+from podlease.backends.connection import Connection, RefusedError, connect
 from podlease.backends.wire import JobPage, Offers, PlanView, Problem, ServerFacts, Upload, keys_of
 from podlease.errors import InputError, NetworkError, PodleaseError
 from podlease.jobs.file import JobFile, read_secrets
@@ -41,16 +41,10 @@ _OUTPUT: TypeAdapter[CommandOutput | Problem] = TypeAdapter(CommandOutput | Prob
 
 @contextlib.asynccontextmanager
 async def open_remote(settings: Settings, world: World | None = None) -> AsyncIterator["RemoteBackend"]:
-    url, token = (settings.url or "").rstrip("/"), (settings.token or "").strip()
-    if not re.fullmatch(r"[!-~]+", token):
-        raise InputError(
-            f"The server at {url} needs its token. Set PODLEASE_TOKEN to the one that `podlease serve` was "
-            "given, or showed at its first start. To run jobs without a server, unset PODLEASE_URL."
-        )
     world = world or World()
-    async with world.http() as http:
+    async with connect(settings, world) as server:
         with contextlib.ExitStack() as stack:
-            yield RemoteBackend(Connection(http, url, token), settings, world, stack)
+            yield RemoteBackend(server, settings, world, stack)
 
 
 class RemoteBackend:
@@ -92,7 +86,7 @@ class RemoteBackend:
         plan.require_offer()
         body = self._body(job_file, plan.resumed_from)
         if plan.inputs.sha256 is not None:
-            headers = {"Content-Type": "application/x-tar", "Content-Length": str(plan.inputs.size)}
+            headers = {"Content-Type": "application/octet-stream", "Content-Length": str(plan.inputs.size)}
             answer = await self._server.call(
                 "POST", "/uploads", body=lambda: read_file(self._packed), headers=headers, timeout=_LONG
             )

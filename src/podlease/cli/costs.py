@@ -10,6 +10,7 @@ from podlease.cli.common import AsJson, print_json
 from podlease.errors import InputError
 
 if TYPE_CHECKING:
+    from podlease.settings import Settings
     from podlease.store.spending import By, Costs, Spend
 
 _MONEY = ("work_usd", "startup_usd", "lost_usd", "total_usd")
@@ -57,7 +58,7 @@ def _report(by: "By", since: date | None, until: date | None) -> "Costs":
 
     settings = load_settings()
     if settings.url is not None:
-        return asyncio.run(_ask_server(settings.url, settings.token, by=by, since=since, until=until))
+        return asyncio.run(_ask_server(settings, by=by, since=since, until=until))
     store = Store.open(settings.database_url, time.time)
     try:
         return spending.costs(store, by, since, until)
@@ -65,19 +66,15 @@ def _report(by: "By", since: date | None, until: date | None) -> "Costs":
         store.database.close()
 
 
-async def _ask_server(url: str, token: str | None, **query: object) -> "Costs":
+async def _ask_server(settings: "Settings", **query: object) -> "Costs":
     from pydantic import TypeAdapter
 
-    from podlease.backends.connection import Connection
+    from podlease.backends.connection import connect
     from podlease.store.spending import Costs
     from podlease.world import World
 
-    if not (token and token.isascii() and token.isprintable()):
-        raise InputError(
-            f"Set PODLEASE_TOKEN to the token of {url}, or unset PODLEASE_URL for your own costs."
-        )
-    async with World().http() as http:
-        return await Connection(http, url.rstrip("/"), token).get(TypeAdapter(Costs), "/costs", **query)
+    async with connect(settings, World()) as server:
+        return await server.get(TypeAdapter(Costs), "/costs", **query)
 
 
 def _print_csv(report: "Costs") -> None:

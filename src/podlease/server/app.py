@@ -8,6 +8,7 @@ from fastapi.concurrency import run_in_threadpool
 from podlease.errors import PodleaseError
 from podlease.messages import VERSION
 from podlease.server import (
+    cost_routes,
     dashboard,
     event_routes,
     job_routes,
@@ -57,7 +58,7 @@ def create_app(state: ServerState) -> FastAPI:
     app.state.podlease = state
     app.add_middleware(Gate, state=state)
     answer_with_problems(app)
-    for routes in (submit_routes, job_routes, event_routes, market_routes):
+    for routes in (submit_routes, job_routes, event_routes, market_routes, cost_routes):
         app.include_router(routes.router, prefix="/api", responses=documented(401, 503))
     app.include_router(health)
     reference.publish(app)

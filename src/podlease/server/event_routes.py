@@ -86,11 +86,17 @@ async def read_the_log(
     follow: Annotated[bool, Query(description="Go on until the job ends")] = False,
 ) -> Response:
     """Plain text. Lines that are not the engine's say where they come from."""
+    return await log_response(state, job_id, source, follow=follow)
+
+
+async def log_response(
+    state: ServerState, job_id: int, sources: Collection[str] = (), *, follow: bool = False
+) -> Response:
     await run_in_threadpool(state.context.store.job, job_id)
 
     async def texts() -> AsyncIterator[bytes]:
         async for page in _pages(state, job_id, 0, LOG_KINDS, follow=follow):
-            if text := "".join(_text(event, source) for event in page):
+            if text := "".join(_text(event, sources) for event in page):
                 yield text.encode(errors="replace")
 
     return StreamingResponse(texts(), headers=_STREAMING, media_type="text/plain")

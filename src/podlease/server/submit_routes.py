@@ -13,6 +13,7 @@ from podlease.jobs.file import JobFile, Places
 from podlease.jobs.inputs import Inputs
 from podlease.jobs.job import Job
 from podlease.lifecycle.planning import Plan, plan_job
+from podlease.server.downloads import OCTETS
 from podlease.server.order import Extras, Order, PlanExtras, read_order
 from podlease.server.packing import pack_upload
 from podlease.server.problems import BodyError, documented
@@ -47,7 +48,7 @@ def _body(kind: str, schema: dict[str, str]) -> dict[str, Any]:
 @router.post(
     "/uploads",
     status_code=201,
-    openapi_extra=_body("application/x-tar", {"type": "string", "format": "binary"}),
+    openapi_extra=_body(OCTETS, {"type": "string", "format": "binary"}),
 )
 async def upload_files(request: Request, state: State) -> Upload:
     """The body is an uncompressed tar of regular files and folders. Any number of jobs can use it."""

@@ -29,7 +29,7 @@ class Held:
         return self.job_status in ENDED
 
 
-def held_pods(store: Store, job_id: int | None = None) -> list[Held]:
+def held_pods(store: Store) -> list[Held]:
     """Those whose deletion is unconfirmed come first."""
     window = jobs.c.brief["params", "watchdogs", "lease"].as_float()
     query = (
@@ -37,8 +37,6 @@ def held_pods(store: Store, job_id: int | None = None) -> list[Held]:
         .join_from(leases, jobs)
         .where(leases.c.state.in_(("open", "releasing")))
     )
-    if job_id is not None:
-        query = query.where(leases.c.job_id == job_id)
     held, now = [], store.now()
     with store.database.read() as connection:
         for *columns, name, status, provider, lease_seconds in connection.execute(query):

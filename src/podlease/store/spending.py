@@ -100,7 +100,10 @@ def costs(store: Store, by: By = "day", since: date | None = None, until: date |
         raise InputError(f"The first day, {since}, is after the last, {until}. Days are UTC.")
     opens, closes = (since - _FIRST_DAY).days * _DAY, ((until - _FIRST_DAY).days + 1) * _DAY
     tallies, total = defaultdict[int | str, _Tally](_Tally), _Tally()
-    query = _PODS.where(or_(leases.c.ended_at >= opens, leases.c.ended_at.is_(None)))
+    # The sum keeps the planner off the index of `asked_at`, where it would walk all that came before.
+    query = _PODS.where(
+        or_(leases.c.ended_at >= opens, leases.c.ended_at.is_(None)), leases.c.asked_at + 0 < closes
+    )
     with store.database.read() as connection:
         for number, pod in enumerate(connection.execute(query.execution_options(yield_per=1000))):
             charge = Charge(pod.price_per_hour, pod.asked_at, now if pod.ended_at is None else pod.ended_at)

@@ -1,4 +1,4 @@
-"""The dashboard: pages rendered here from the database, and the costs that `podlease costs` asks for."""
+"""The dashboard: pages rendered here from the database."""
 
 from podlease.server.dashboard.routes import mount
 

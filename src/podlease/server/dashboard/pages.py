@@ -1,6 +1,5 @@
 """What each page shows, gathered from the database. No page reads much more than it shows."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any
@@ -112,16 +111,6 @@ class Pages:
             "artifacts_from": artifacts_from,
             "artifacts_a_page": ARTIFACTS_A_PAGE,
         }
-
-    def whole_log(self, job_id: int) -> Iterator[bytes]:
-        after = 0
-        while events := self._store.events(job_id, after, kinds=pages.LOG_KINDS, limit=50):
-            after, texts = events[-1].number, []
-            for event in events:
-                source, text = event.data.get("source", "podlease"), event.data["text"]
-                marked = (f"[{source}] {line}\n" for line in text.splitlines())
-                texts.append(text if source == "engine" else "".join(marked))
-            yield "".join(texts).encode(errors="replace")
 
     def _recent_spend(self) -> spending.Costs:
         today = spending.day_of(self._store.now())

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Coroutine
-from datetime import date
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, FastAPI, Form, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse, StreamingResponse
+from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 from starlette.concurrency import run_in_threadpool
 from starlette.staticfiles import StaticFiles
@@ -19,10 +18,10 @@ from podlease.server.auth import bearer_ok
 from podlease.server.dashboard.pages import Pages
 from podlease.server.dashboard.rendering import STATIC, render
 from podlease.server.dashboard.sessions import Sessions, from_elsewhere
-from podlease.server.downloads import INERT, artifact_response
-from podlease.server.problems import documented, problem_of
+from podlease.server.downloads import artifact_response
+from podlease.server.event_routes import log_response
+from podlease.server.problems import problem_of
 from podlease.server.state import ServerState
-from podlease.store import spending
 from podlease.store.pages import artifact_page
 from podlease.store.store import MAX_JOB_ID
 
@@ -122,13 +121,11 @@ def mount(app: FastAPI, state: ServerState) -> None:
         return RedirectResponse(f"/jobs/{job_id}", 303)
 
     @private.get("/jobs/{job_id}/log")
-    def whole_log(job_id: int) -> Response:
-        store.job(job_id)
-        named = {
-            "Content-Disposition": f'attachment; filename="job-{job_id}.log"',
-            "Cache-Control": "no-store",
-        }
-        return StreamingResponse(pages.whole_log(job_id), headers={**INERT, **named}, media_type="text/plain")
+    async def whole_log(job_id: int) -> Response:
+        response = await log_response(state, job_id)
+        response.headers["Content-Disposition"] = f'attachment; filename="job-{job_id}.log"'
+        response.headers["Cache-Control"] = "no-store"
+        return response
 
     # By number, so that no name that a pod chose is ever part of an address.
     @private.get("/jobs/{job_id}/artifacts/{number}")
@@ -140,13 +137,6 @@ def mount(app: FastAPI, state: ServerState) -> None:
         if not (found := await run_in_threadpool(find)):
             raise NotFoundError(f"Job {job_id} has no artifact {number}.")
         return await artifact_response(request, state.context, job_id, found[0])
-
-    @app.get("/api/costs", tags=["costs"], responses=documented(401, 422, 503))
-    def report_costs(
-        by: spending.By = "day", since: date | None = None, until: date | None = None
-    ) -> spending.Costs:
-        """What pods cost from one UTC day to another, both included. The default is the last 30 days."""
-        return spending.costs(store, by, since, until)
 
     app.include_router(public)
     app.include_router(private)
