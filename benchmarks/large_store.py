@@ -11,7 +11,6 @@ page is asked of the real app in this process, with nothing kept from an earlier
 the peak that Python allocated, in a further run.
 """
 
-import argparse
 import asyncio
 import os
 import statistics
@@ -25,7 +24,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from harness import in_turns, options, spread, table
 from sqlalchemy import insert, select
+from support import history
 
 from podlease.lifecycle.context import open_context
 from podlease.server.app import create_app
@@ -33,9 +34,6 @@ from podlease.server.state import ServerState
 from podlease.settings import Settings
 from podlease.store import schema
 from podlease.store.store import Store
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import history
 
 LINE = "Comment 0000: the bus was late again, though the driver was kind and the seats were clean. Kept.\n"
 CHUNK = LINE * 650  # about what a pod puts in one event
@@ -62,6 +60,11 @@ class Sample:
         counts = (100_000, 10**9 / len(CHUNK), 10_000)
         return cls(home, *(max(2, round(count * scale)) for count in counts))
 
+    def __str__(self) -> str:
+        return (
+            f"{self.jobs:,} jobs, {self.chunks * len(CHUNK) / 1e6:,.0f} MB of log, {self.artifacts:,} files"
+        )
+
 
 def fill(sample: Sample) -> None:
     """The first job is written by the store itself, and the others are copies of its rows."""
@@ -72,11 +75,11 @@ def fill(sample: Sample) -> None:
     phases = [history.phase(began + 100 * n, name) for n, name in enumerate(("weights", "run", "collect"), 1)]
     history.add_events(store, first, lease_id, *phases)
     with store.database.write() as connection:
-        for table in (schema.jobs, schema.leases, schema.events):
-            originals = connection.execute(select(table)).mappings().all()
+        for rows in (schema.jobs, schema.leases, schema.events):
+            originals = connection.execute(select(rows)).mappings().all()
             for start in range(2, sample.jobs + 1, 2000):
                 ids = range(start, min(start + 2000, sample.jobs + 1))
-                connection.execute(insert(table), [copy(row, n) for n in ids for row in originals])
+                connection.execute(insert(rows), [copy(row, n) for n in ids for row in originals])
     files = [{"path": f"part/{n:05}.json", "size": n, "sha256": f"{n:064x}"} for n in range(sample.artifacts)]
     store.update_job(sample.jobs - 1, None, artifacts=files)
     for done in range(0, sample.chunks, 200):
@@ -99,10 +102,9 @@ def copy(row, job_id: int) -> dict:
 
 def command(sample: Sample, words: str, expected: str | int) -> tuple[float, float]:
     """Seconds and MiB. `expected` is text near the output's start, or the output's size."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("PODLEASE_", "MINIO_"))}
     with subprocess.Popen(
         [sys.executable, "-S", "-c", LAUNCHER, "-m", "podlease", *words.split()],
-        env=env | {"PODLEASE_HOME": str(sample.home)},
+        env=os.environ | {"PODLEASE_HOME": str(sample.home)},
         cwd=sample.home,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -133,8 +135,7 @@ async def page(sample: Sample, path: str, expected: str) -> tuple[float, float]:
             sys.exit(f"{path} did not show {expected!r}:\n{answer.text[:2000]}")
         return seconds, peak / 2**20
 
-    settings = Settings(home=sample.home, database_url="", minio_endpoint=None)
-    async with open_context(settings) as context:
+    async with open_context(Settings(home=sample.home)) as context:
         await ask(traced=False)  # a server has its templates and queries compiled
         return (await ask(traced=False))[0], (await ask(traced=True))[1]
 
@@ -163,34 +164,25 @@ def measure(sample: Sample) -> dict[str, tuple[float, float]]:
 
 
 def summary(runs: list[tuple[float, float]]) -> str:
-    times = [1000 * seconds for seconds, _ in runs]
-    spread = f"({min(times):,.0f}-{max(times):,.0f})"
-    return f"{statistics.median(times):7,.0f} ms {spread:<15} {max(peak for _, peak in runs):6.1f} MiB"
+    times, peaks = zip(*runs, strict=True)
+    return f"{spread([1000 * seconds for seconds in times], 'ms', 0)}, {max(peaks):.1f} MiB"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--scale", type=float, default=1.0)
-    parser.add_argument("--runs", type=int, default=7)
-    options = parser.parse_args()
+    asked = options(__doc__, scale=1.0, runs=7)
     with tempfile.TemporaryDirectory() as folder:
-        small, large = (Sample.at(Path(folder, str(part)), options.scale / part) for part in (10, 1))
+        samples = [Sample.at(Path(folder, str(part)), asked.scale / part) for part in (10, 1)]
         results = defaultdict(lambda: defaultdict(list))
-        for sample in (small, large):
+        for sample in samples:
             fill(sample)
-            megabytes = sample.chunks * len(CHUNK) / 1e6
-            print(
-                f"{sample.jobs:,} jobs, {megabytes:,.0f} MB of log, {sample.artifacts:,} artifacts",
-                flush=True,
-            )
-        for run in range(options.runs):
-            for sample in (large, small) if run % 2 else (small, large):
-                for name, figures in measure(sample).items():
-                    results[name][sample].append(figures)
-    print(f"\n{'median (range), peak':<28}{'a tenth':>10}{'full size':>40}{'time ratio':>40}")
+        for _, sample in in_turns(samples, asked.runs):
+            for name, figures in measure(sample).items():
+                results[name][sample].append(figures)
+    rows = []
     for name, runs in results.items():
-        tenth, full = (statistics.median(seconds for seconds, _ in runs[each]) for each in (small, large))
-        print(f"{name:<28}{summary(runs[small])}   {summary(runs[large])}   {full / tenth:8.2f}")
+        tenth, full = (statistics.median(seconds for seconds, _ in runs[each]) for each in samples)
+        rows.append([name, *(summary(runs[each]) for each in samples), f"{full / tenth:.2f}"])
+    table(["Time and peak memory", *map(str, samples), "Ratio of times"], *rows)
 
 
 if __name__ == "__main__":
