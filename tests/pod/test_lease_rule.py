@@ -1,5 +1,9 @@
+import ast
+import inspect
+
 import pytest
 
+from podlease.pod import boot
 from podlease.pod.boot import Standing, ends_at, load, save, stop_margin
 
 HOUR = 3600
@@ -42,3 +46,8 @@ def test_a_standing_survives_being_overwritten_by_a_shorter_one(tmp_path):
     save(standing(done_at=1234567.891011), tmp_path)
     save(standing(), tmp_path)
     assert load(tmp_path) == standing()
+
+
+def test_boot_loads_on_a_python_too_old_for_the_agent_so_that_it_can_still_end_the_pod():
+    ast.parse(inspect.getsource(boot), feature_version=(3, 8))
+    assert Standing.__annotations__["done_at"] == "float | None"  # evaluated, it would need 3.10

@@ -57,6 +57,7 @@ def test_progress_lines(text, reports):
         ("CUDA error: no kernel image is available", "gpu_type"),
         ("torch.OutOfMemoryError: CUDA out of memory.", "job"),
         ("vllm: error: unrecognized arguments: --nope", "job"),
+        ("RuntimeError: NCCL error: unhandled system error", "host"),
     ],
 )
 def test_a_start_up_failure_is_sorted_by_its_line_and_not_by_what_wraps_it(line, owner):

@@ -1,5 +1,9 @@
+import errno
 import os
+import shutil
 import sqlite3
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -115,7 +119,7 @@ def test_a_restarted_agent_restores_its_last_snapshot(pod):
     pod.take()
     again = Pod(pod.space.folder)
     again.space.clear_results()
-    again.snapshots.restore()
+    again.snapshots.restore(lambda: None)
     assert os.access(pod.checkpoint / "deep" / "run.sh", os.X_OK)
 
 
@@ -125,3 +129,74 @@ def test_too_many_files_are_refused(pod, monkeypatch):
     (pod.output / "b").touch()
     with pytest.raises(TooManyFilesError, match="wrote 2 files"):
         pod.take()
+
+
+def test_a_table_that_is_being_written_afresh_keeps_its_last_whole_version(pod):
+    path = pod.checkpoint / "rows.csv"
+    path.write_text("1\n2\n3\n")
+    pod.take()
+    with path.open("w") as rows:
+        rows.write("1\n")
+        rows.flush()
+        assert pod.take(at_progress=True) == {"checkpoint/rows.csv": b"1\n2\n3\n"}
+
+
+@pytest.mark.parametrize("half", ["1\n", "1\n2\n3"])
+def test_a_table_that_was_closed_just_after_the_scan_is_not_taken_as_it_was_scanned(pod, monkeypatch, half):
+    def finish(_):
+        if path.read_text() == half:
+            path.write_text("1\n2\n3\n")
+        return {}
+
+    path = pod.checkpoint / "rows.csv"
+    path.write_text("1\n2\n")
+    pod.take()
+    path.write_text(half)
+    monkeypatch.setattr(module, "open_for_writing", finish)
+    assert pod.take() == {"checkpoint/rows.csv": b"1\n2\n3\n"}
+
+
+def test_a_daemon_that_writes_on_cannot_change_the_last_snapshot(pod):
+    (pod.output / "daemon.log").write_text("1\n")
+    pod.snapshots.take_last(lambda: None, set())
+    (pod.output / "daemon.log").write_text("2\n3\n")
+    assert pod.held() == {"output/daemon.log": b"1\n"}
+
+
+def test_copies_do_not_crowd_the_job_off_its_disk_and_the_last_needs_no_room(pod, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=15))
+    (pod.output / "a").write_text("0123456789")
+    with pytest.raises(OSError, match="Raise `disk`"):
+        pod.take()
+    assert list(pod.snapshots.blobs.iterdir()) == []
+    pod.snapshots.take_last(lambda: None, set())
+    assert next(pod.snapshots.blobs.iterdir()).samefile(pod.output / "a")
+
+
+@pytest.mark.parametrize("call", ["scandir", "stat"])
+def test_a_failing_disk_does_not_pass_for_deleted_files(pod, monkeypatch, call):
+    def fail(path, **options):
+        if "/output" in str(path):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(path, **options)
+
+    (pod.output / "a").write_text("1")
+    pod.take()
+    real = getattr(os, call)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Input/output"):
+        patch.setattr(os, call, fail)
+        pod.snapshots.take_last(lambda: None, set())
+    assert pod.held() == {"output/a": b"1"}
+
+
+def test_a_file_that_may_not_be_read_is_named_and_the_others_come_back(pod, monkeypatch):
+    def refuse(path, *mode, real=Path.open, **options):
+        if path.name == "locked":
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return real(path, *mode, **options)
+
+    (pod.output / "locked").write_text("1")
+    (pod.output / "open").write_text("2")
+    monkeypatch.setattr(Path, "open", refuse)
+    pod.snapshots.take_last(lambda: None, set())
+    assert (pod.held(), pod.snapshots.skipped) == ({"output/open": b"2"}, {"output/locked"})

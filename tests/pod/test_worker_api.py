@@ -1,4 +1,5 @@
 import hashlib
+import resource
 
 import httpx
 import pytest
@@ -71,3 +72,17 @@ async def test_an_answer_without_the_pods_header_is_the_proxys(pod):
     async with httpx.AsyncClient(transport=proxy) as http:
         with pytest.raises(NetworkError, match="the proxy answered 200"):
             await Agent(http, lease).health()
+
+
+async def test_a_pod_that_starts_with_few_open_files_gets_enough_for_a_busy_meter(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with LocalProvider(Settings(home=tmp_path)) as provider:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+        try:
+            instance = await provider.provision(GPUProviderConfig("none"))
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        try:
+            assert int(await provider.execute_command(instance.instance_id, "ulimit -n")) >= 4096
+        finally:
+            await provider.terminate(instance.instance_id)

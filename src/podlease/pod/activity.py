@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from podlease.pod import boot
 
 # Of one core. A program that only polls or sleeps stays under it.
 _BUSY_SHARE = 0.03
+_DISK_BYTES = re.compile(r"^(?:read|write)_bytes: (\d+)", re.MULTILINE)
 
 
 class CpuWatch:
@@ -22,6 +24,18 @@ class CpuWatch:
         then, used_then = self._seen.get(pid, (now - 1, 0.0))
         self._seen[pid] = (now, used)
         return abs(used - used_then) > max(0.015, _BUSY_SHARE * (now - then))
+
+
+def footprint(pid: int) -> tuple[frozenset[int], int]:
+    """That process and its descendants, and the MiB that they have moved to and from the disk.
+
+    It changes as weights load and kernels compile. CPU time would not do: workers that hang spin.
+    """
+    pids, moved = frozenset([pid, *boot.descendants(pid)]), 0
+    for each in pids:
+        with contextlib.suppress(OSError):
+            moved += sum(map(int, _DISK_BYTES.findall(Path(f"/proc/{each}/io").read_text())))
+    return pids, moved >> 20
 
 
 def _cpu_seconds(pids: list[int]) -> float:

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import json
 import os
+import resource
 import shutil
 import socket
 import time
@@ -226,7 +227,17 @@ def _ask_api() -> tuple[int | None, str | None]:
         return None, str(error)
 
 
+def _allow_open_files() -> None:
+    """The meter holds two sockets a call, and the usual limit is 1,024 open files, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for count in (4096, 10240, 65536):  # systems differ in the most that they grant
+        if 0 <= soft < count:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
+
+
 async def main() -> None:
+    _allow_open_files()
     listener = socket.socket(fileno=int(os.environ["PODLEASE_POD_SOCKET"]))
     listener.set_inheritable(False)
     async with asyncio.TaskGroup() as tasks:

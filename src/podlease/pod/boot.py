@@ -1,8 +1,11 @@
 """A pod's first process. It arms the deadline and the lease, takes the agent's code, and ends the pod.
 
 This one file travels in the create request, so it uses the standard library alone. It never exits on a
-rented pod: the container would only restart, and billing would go on.
+rented pod: the container would only restart, and billing would go on. For the same reason it must run on a
+Python that is too old for the agent, back to 3.8.
 """
+
+from __future__ import annotations
 
 import contextlib
 import hashlib
@@ -78,7 +81,7 @@ def load(folder: Path) -> Standing | None:
 
 
 def authorized(header: str | None) -> bool:
-    token = (header or "").removeprefix("Bearer ").encode(errors="replace")
+    token = (header or "").replace("Bearer ", "", 1).encode(errors="replace")
     return hmac.compare_digest(hashlib.sha256(token).hexdigest(), os.environ["PODLEASE_POD_TOKEN_SHA256"])
 
 
@@ -243,12 +246,11 @@ class Boot:
                     threading.Thread(target=self.answer, args=(listener.accept()[0],), daemon=True).start()
 
     def install(self) -> None:
-        """Unpack the agent. Its packages go in a folder of their own, so the image's stay as they are."""
+        """The agent's packages go in a folder of their own, so the image's stay as they are."""
         import importlib.metadata
 
         try:
-            shutil.unpack_archive(self.folder / "agent.zip", self.folder / "code")
-            pins = (self.folder / "code" / "requirements.txt").read_text().split()
+            pins = os.environ["PODLEASE_POD_PACKAGES"].split()
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 if all(importlib.metadata.version(pin.split("==")[0]) == pin.split("==")[1] for pin in pins):
                     return
@@ -295,10 +297,12 @@ class Boot:
         self.disk_id = (self.folder / "disk").read_text()
         if sys.version_info < (3, 11):  # noqa: UP036
             raise OSError(f"the image has Python {sys.version.split()[0]}, and podlease needs 3.11 or later")
-        self.serve(listener, (self.folder / "agent.zip").exists)
-        self.stage = "installing"
+        # At once, since the proxy takes some seconds to let the agent's code through.
         installing = threading.Thread(target=self.install, daemon=True)
         installing.start()
+        self.serve(listener, (self.folder / "agent.zip").exists)
+        self.stage = "installing"
+        shutil.unpack_archive(self.folder / "agent.zip", self.folder / "code")
         self.serve(listener, lambda: not installing.is_alive())
         if self.error is not None:
             return

@@ -32,6 +32,7 @@ class Meter:
         self.counts: Counter[str] = Counter()
         self.in_flight = 0
         self.chunks = 0
+        self.last_call_failed = False
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
 
@@ -110,6 +111,7 @@ class Meter:
             if request.method == "POST" and not request.path.endswith(_NOT_THE_MODEL):
                 self.counts["calls"] += 1
                 self.counts["failures"] += failed
+                self.last_call_failed = failed
 
     def _count_tokens(self, content: bytes, events: int) -> None:
         start = content.rfind(b'"usage"')

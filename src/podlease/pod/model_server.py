@@ -6,17 +6,19 @@ import json
 import os
 import shutil
 import socket
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import aiohttp
 
 from podlease.messages import ModelOrder, Result
+from podlease.pod.activity import footprint
 from podlease.pod.journal import Journal
 from podlease.pod.llama import llama_command
 from podlease.pod.model_files import choose_gguf, snapshot_files
 from podlease.pod.process import Child, Mask
-from podlease.pod.startup_failures import StartupLog
+from podlease.pod.startup_failures import StartupLog, only_waits
 
 # Arguments that can name another repository, which vLLM must then be free to fetch.
 _OTHER_REPOSITORIES = ("--lora", "--tokenizer", "--speculative", "--trust", "--hf-config", "--hf_config")
@@ -74,15 +76,36 @@ class ModelServer:
 
     async def start(self) -> None:
         await self.child.start(self._command, self._env, self._folder)
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-            while self.child.running:
-                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
-                    async with session.get(f"http://127.0.0.1:{self.port}/health") as answer:
-                        if answer.status == 200:
-                            self.ready = True
-                            return
-                await asyncio.sleep(0.05)
+        assert self.child.process is not None
+        seen, seen_at = None, time.monotonic()
+        while self.child.running:
+            if await self._healthy():
+                self.ready = True
+                return
+            if time.monotonic() - seen_at >= 1:
+                before, seen = seen, await asyncio.to_thread(footprint, self.child.process.pid)
+                seen_at = time.monotonic()
+                if before not in (None, seen):
+                    self._headway()
+            await asyncio.sleep(0.05)
         raise EndedError(self._log.verdict(await self.child.wait(), self.child.last_lines()))
+
+    async def check_health(self) -> None:
+        """vLLM outlives its core by some seconds, and fails every call meanwhile."""
+        if await self._healthy() is False:
+            message = f"The model server broke down:{self.child.last_lines(6)}"
+            raise EndedError(Result("llm_errors", message, owner="host"))
+
+    async def _healthy(self) -> bool | None:
+        """None if the server is too busy to say."""
+        url, timeout = f"http://127.0.0.1:{self.port}/health", aiohttp.ClientTimeout(total=5)
+        try:
+            async with aiohttp.request("GET", url, timeout=timeout) as answer:
+                return answer.status == 200
+        except TimeoutError:
+            return None
+        except aiohttp.ClientError:
+            return False
 
     async def death(self) -> Result:
         code = await self.child.wait()
@@ -126,7 +149,7 @@ class ModelServer:
             await maker.start(command, self._env, self._folder.parent)
             await maker.wait()
         finally:
-            await maker.stop(0)
+            await maker.kill()
         if "gguf" not in said:
             problem = said.get("error") or f"The model could not be made ready:{maker.last_lines()}"
             if said.get("owner") == "host":
@@ -135,7 +158,7 @@ class ModelServer:
         return said["llama_server"], said["gguf"]
 
     def _heard(self, text: str) -> None:
-        if not self.ready:  # an idle server's chatter is no headway
+        if not self.ready and not only_waits(text):  # an idle server's chatter is no headway
             self._headway()
             self._log.read(text)
         if text:

@@ -74,20 +74,27 @@ class Child:
         self._end_line()
         return code if code >= 0 else 128 - code
 
-    async def stop(self, grace: float) -> int | None:
-        if self.process is None:
-            return None
-        if self.running and grace > 0:
-            self.signal(signal.SIGTERM)
+    async def ask_to_stop(self, grace: float) -> None:
+        """Wait for the whole group: a shell dies of SIGTERM at once, while the program under it saves."""
+        if self.process is not None and self.running and grace > 0:
+            self._signal(signal.SIGTERM)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.process.wait(), grace)
-        self.signal(signal.SIGKILL)
-        return await self.wait()
+                async with asyncio.timeout(grace):
+                    await self.process.wait()
+                    while self._signal(0):
+                        await asyncio.sleep(0.02)
 
-    def signal(self, number: int) -> None:
+    async def kill(self) -> int | None:
+        self._signal(signal.SIGKILL)
+        return None if self.process is None else await self.wait()
+
+    def _signal(self, number: int) -> bool:
+        """Whether any of the group was there to get it."""
         if self.process is not None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
+                return True
+        return False
 
     def last_lines(self, count: int = 12) -> str:
         lines = [line for line in "".join(self._recent).splitlines() if line.strip()]

@@ -36,7 +36,9 @@ class SnapshotTimer:
                 await asyncio.wait_for(self.progressed.wait(), min(_SETTLED_SECONDS, pulse_seconds))
             began, at_progress = time.monotonic(), self.progressed.is_set()
             self.progressed.clear()
-            before, self._tree = self._tree, await asyncio.to_thread(self._snapshots.scan)
+            before = self._tree
+            with contextlib.suppress(OSError):  # no cause to end a job, and the next snapshot tells of it
+                self._tree = await asyncio.to_thread(self._snapshots.scan)
             if self._tree != before:
                 self._pulse.headway("engine" if self.armed else "setup")
             due = self._tree != held and (self._tree == before or began - taken_at > _UNSETTLED_SECONDS)

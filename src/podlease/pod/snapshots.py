@@ -1,6 +1,7 @@
 """Whole copies of the output and checkpoint folders, kept by digest until they are safe off the pod."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -8,7 +9,7 @@ import shutil
 import stat
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,9 @@ from podlease.pod.workspace import write_whole
 # Files that only grow by lines. While one is being written, its whole lines are a whole file.
 _LINE_FILES = (".jsonl", ".ndjson", ".log", ".csv", ".tsv")
 _ATTEMPTS = 3
+_WORTH_LINKING_BYTES = 16 * 2**20
+# What the job can cause. Any other error is the machine's, and must not pass for a deleted file.
+_OUT_OF_REACH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
 
 
 class Stamp(NamedTuple):
@@ -37,7 +41,9 @@ class TooManyFilesError(Exception):
 def _stamp(path: str) -> Stamp | None:
     try:
         found = os.stat(path)  # noqa: PTH116
-    except OSError:
+    except OSError as error:
+        if error.errno not in _OUT_OF_REACH:
+            raise
         return None
     if not stat.S_ISREG(found.st_mode):
         return None
@@ -97,7 +103,7 @@ class Snapshots:
         pending = [OUTPUT, CHECKPOINT]
         while pending:
             folder = pending.pop()
-            with contextlib.suppress(OSError), os.scandir(self._results / folder) as entries:
+            with self._or_skipped(folder), os.scandir(self._results / folder) as entries:
                 for entry in entries:
                     name = f"{folder}/{entry.name}"
                     if entry.is_dir(follow_symlinks=False):
@@ -113,8 +119,11 @@ class Snapshots:
     def take(self, headway: Callable[[], None], *, at_progress: bool = False) -> bool:
         """Snapshot a running job. A file in the middle of a write keeps its last whole version."""
         with self._taking:
+            earlier = {file.path: file.size for file in self.latest.files}
             for attempt in range(1, _ATTEMPTS + 1):
                 tree = {name: stamp for name, stamp in self._bounded().items() if not name.endswith(".tmp")}
+                if not self._has_room(tree):
+                    raise OSError("a copy of the job's files would crowd the job off its disk. Raise `disk`")
                 writing = open_for_writing(self._results)
                 files: dict[str, FileEntry | None] = {}
                 torn = False
@@ -122,10 +131,14 @@ class Snapshots:
                     flags, by_lines = writing.get(name), name.endswith(_LINE_FILES)
                     # A database or a binary log stays open all along, and is whole at a progress line.
                     if flags is None or (at_progress and flags & (os.O_RDWR | os.O_APPEND) and not by_lines):
-                        files[name] = self._copy(name, stamp, headway, may_grow=by_lines)
+                        may_grow = by_lines and stamp.size >= earlier.get(name, 0)
+                        files[name] = self._copy(name, stamp, headway, may_grow=may_grow)
                         torn = torn or files[name] is None
                     elif by_lines or (flags & os.O_APPEND and name.endswith(".txt")):
-                        files[name] = self._copy(name, _whole_lines(stamp), headway, may_grow=True)
+                        lines = _whole_lines(stamp)
+                        # A table that is being written afresh has whole lines too, but not all of them.
+                        afresh = not flags & os.O_APPEND and lines.size < earlier.get(name, 0)
+                        files[name] = None if afresh else self._copy(name, lines, headway, may_grow=True)
                     else:
                         files[name] = None
                 if not torn or attempt == _ATTEMPTS:
@@ -137,22 +150,45 @@ class Snapshots:
         """Snapshot a job that has ended: all of its output, and the checkpoints that are whole."""
         with self._taking:
             files: dict[str, FileEntry | None] = {}
-            for name, stamp in self._bounded().items():
+            tree = self._bounded()
+            cramped = not self._has_room(tree)
+            for name, stamp in tree.items():
                 if name.startswith(CHECKPOINT) and (name in cut_short or name.endswith(".tmp")):
                     files[name] = None
                     continue
-                # If something that the engine left running still writes, a copy is the best there is.
-                files[name] = self._copy(name, stamp, headway, link=True) or self._copy(
-                    name, stamp, headway, regardless=True
-                )
+                # A link needs no room, but changes with its file, and a daemon of the job's may still write.
+                link = cramped or (stamp.size >= _WORTH_LINKING_BYTES and name not in cut_short)
+                entry = self._copy(name, stamp, headway, link=True) if link else None
+                try:
+                    files[name] = entry or self._copy(name, stamp, headway, regardless=True)
+                except OSError:  # a quota need not show as a lack of room
+                    if (entry := self._copy(name, stamp, headway, link=True)) is None:
+                        raise
+                    files[name] = entry
             self._commit(files, always=True)
 
-    def restore(self) -> None:
+    def restore(self, headway: Callable[[], None]) -> None:
         for file in self.latest.files:
             path = self._results / file.path
             path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.blobs / file.sha256, path)
             path.chmod(0o755 if file.executable else 0o644)
+            headway()
+
+    @contextlib.contextmanager
+    def _or_skipped(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _OUT_OF_REACH:
+                raise
+            if error.errno != errno.ENOENT:
+                self.skipped.add(_text(name))
+
+    def _has_room(self, tree: dict[str, Stamp]) -> bool:
+        """Whether the job could still write its changed files once more, after they have been copied."""
+        changed = (stamp for name, stamp in tree.items() if self._known.get(name, (None,))[0] != stamp)
+        return 2 * sum(stamp.size for stamp in changed) <= shutil.disk_usage(self.blobs).free
 
     def _bounded(self) -> dict[str, Stamp]:
         tree = self.scan()
@@ -178,26 +214,29 @@ class Snapshots:
             return known[1]
         part, digest, size, began = self.blobs / "part", hashlib.sha256(), 0, time.time_ns()
         part.unlink(missing_ok=True)
-        if link:  # needs no room, which matters most when the job has filled the disk
+        source, ends_a_line = None, True
+        with self._or_skipped(name):
+            source = Path(stamp.path).open("rb")  # noqa: SIM115
+        if source is None:
+            return None
+        if link:
             with contextlib.suppress(OSError):
                 os.link(os.path.realpath(stamp.path), part)
         try:
-            with Path(stamp.path).open("rb") as source, contextlib.ExitStack() as stack:
+            with source, contextlib.ExitStack() as stack:
                 copy = None if part.exists() else stack.enter_context(part.open("wb"))
                 while piece := source.read(min(2**20, stamp.size - size)):
                     digest.update(piece)
-                    size += len(piece)
+                    size, ends_a_line = size + len(piece), piece.endswith(b"\n")
                     if copy is not None:
                         copy.write(piece)
                     headway()
-        except FileNotFoundError:
-            return None
         except OSError:
             part.unlink(missing_ok=True)
             raise
         after = _stamp(stamp.path)
         grown = may_grow and after is not None and after.inode == stamp.inode and after.size > stamp.size
-        if not regardless and (size != stamp.size or not (after == stamp or grown)):
+        if not regardless and (size != stamp.size or not (after == stamp or (grown and ends_a_line))):
             return None
         entry = FileEntry(name, size, digest.hexdigest(), stamp.executable)
         part.replace(self.blobs / entry.sha256)

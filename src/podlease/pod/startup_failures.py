@@ -26,24 +26,33 @@ _SIGNS: list[tuple[Owner, re.Pattern[str]]] = [
             r"|User-specified max_model_len|unrecognized arguments|GatedRepoError|Invalid repository ID"
         ),
     ),
+    # Last, as running out of memory can end in these too.
+    ("host", re.compile(r"NCCL error|uncorrectable ECC|Error 803\b|busy or unavailable|No CUDA GPUs are")),
 ]
+# vLLM repeats these for as long as its workers hang.
+_WAITING = re.compile(r"No available shared memory broadcast block|Waiting for .{0,40}core engine proc")
+
+
+def only_waits(text: str) -> bool:
+    lines = text.strip().splitlines()
+    return bool(lines) and all(map(_WAITING.search, lines))
 
 
 class StartupLog:
     """Keeps the telling lines, since pages of traceback follow them."""
 
     def __init__(self) -> None:
-        self._found: dict[Owner, str] = {}
+        self._found: dict[re.Pattern[str], str] = {}
 
     def read(self, text: str) -> None:
-        for owner, pattern in _SIGNS:
-            if owner not in self._found and pattern.search(text):
-                self._found[owner] = next(line for line in text.split("\n") if pattern.search(line)).strip()
+        for _, pattern in _SIGNS:
+            if pattern not in self._found and pattern.search(text):
+                self._found[pattern] = next(line for line in text.split("\n") if pattern.search(line)).strip()
 
     def verdict(self, exit_code: int, last_lines: str) -> Result:
-        for owner, _ in _SIGNS:
-            if owner in self._found:
-                message = f"The model server did not start: {self._found[owner][:1000]}"
+        for owner, pattern in _SIGNS:
+            if pattern in self._found:
+                message = f"The model server did not start: {self._found[pattern][:1000]}"
                 return Result("model_failed" if owner == "job" else "bad_host", message, owner=owner)
         message = f"The model server exited with code {exit_code} as it started:{last_lines}"
         if exit_code > 128:  # killed, or crashed in native code

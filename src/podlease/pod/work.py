@@ -159,16 +159,18 @@ class Work:
                 Result("engine_failed", f"The engine could not be started: {error}", 127)
             ) from None
         code = await self._engine.wait()
+        # A dying server's caller notices first, and may exit with any code.
+        in_doubt = code != 0 or (self._meter is not None and self._meter.last_call_failed)
+        if in_doubt and self._server is not None:
+            await self._server.check_health()
         if code == 0:
             self.end(Result(exit_code=0))
-        elif self._server is not None:  # a dying server's caller often notices first
-            await asyncio.sleep(0.2)
         self.end(
             Result("engine_failed", f"The engine exited with code {code}.{self._engine.last_lines()}", code)
         )
 
     async def _prepare(self) -> None:
-        order, space = self.order, self._space
+        order, space, headway = self.order, self._space, self._pulse.from_thread("setup")
         if not self._done("files"):
             if order.command is not None or order.setup is not None:
                 await asyncio.to_thread(space.make_venv)
@@ -176,7 +178,7 @@ class Work:
                 self.uploaded.clear()
                 await self.uploaded.wait()
             if order.inputs is not None:
-                await asyncio.to_thread(space.unpack, order.inputs, space.files)
+                await asyncio.to_thread(space.unpack, order.inputs, space.files, headway)
             self._mark("files")
             if order.inputs is not None:
                 (space.uploads / order.inputs).unlink()
@@ -185,12 +187,11 @@ class Work:
         (space.folder / "running.done").unlink(missing_ok=True)
         await asyncio.to_thread(space.clear_results)
         if self.snapshots.latest.number:
-            await asyncio.to_thread(self.snapshots.restore)
+            await asyncio.to_thread(self.snapshots.restore, headway)
         elif order.restore is not None:
-            await asyncio.to_thread(space.unpack, order.restore, space.results)
-        if (
-            order.setup is not None
-        ):  # again after a restart: it may have started something that the engine needs
+            await asyncio.to_thread(space.unpack, order.restore, space.results, headway)
+        # Again after a restart: it may have started something that the engine needs.
+        if order.setup is not None:
             scratch = space.folder / "tmp"
             scratch.mkdir(exist_ok=True)
             with self._phase("setup"):
@@ -215,7 +216,7 @@ class Work:
         standing = self._tenure.standing
         self._tenure.renew()
         self._journal.add("phase", name="collect", state="start")
-        await self._setup.stop(0)
+        await self._setup.kill()
         try:
             await self._last_snapshot(result)
         except TooManyFilesError as error:
@@ -226,7 +227,7 @@ class Work:
             )
         if self.snapshots.skipped:
             names = ", ".join(sorted(self.snapshots.skipped)[:5])
-            self._journal.notice(f"Left on the pod, as links out of the job's folder or not files: {names}")
+            self._journal.notice(f"Left on the pod, as unreadable, links out of it or not files: {names}")
         self._pulse.beat()
         latest = self.snapshots.latest
         manifest = Manifest(result, latest.files if latest.number else None, self._tenure.now())
@@ -237,7 +238,7 @@ class Work:
         self._tenure.save()
         self._journal.add("finished", result=asdict(result), stored=stored)
         if self._server is not None:
-            await self._server.child.stop(0)
+            await self._server.child.kill()
         pause = 1
         while self._backup is not None and not stored and not self._backup.refused:
             await asyncio.sleep(pause := min(pause * 2, 15))
@@ -248,16 +249,19 @@ class Work:
     async def _last_snapshot(self, result: Result) -> None:
         if result.owner != "job":  # the next pod starts from this one, so no file may be cut off
             if self._timer.armed and self._engine.running:
-                await asyncio.to_thread(self.snapshots.take, self._pulse.from_thread("collect"))
-            await self._engine.stop(0)
+                with contextlib.suppress(OSError):  # the one before it stands
+                    await asyncio.to_thread(self.snapshots.take, self._pulse.from_thread("collect"))
+            await self._engine.kill()
             return
-        writing = (
-            await asyncio.to_thread(open_for_writing, self._space.results) if self._engine.running else {}
-        )
+        results = self._space.results
+        at_sigterm = await asyncio.to_thread(open_for_writing, results) if self._engine.running else {}
         grace = min(_STOP_GRACE_SECONDS, (self._tenure.standing.deadline - self._tenure.now()) / 3)
-        code = await self._engine.stop(grace)
+        await self._engine.ask_to_stop(grace)
+        # Such as a last checkpoint for which the grace was too short.
+        cut_short = set(await asyncio.to_thread(open_for_writing, results))
+        if (await self._engine.kill() or 0) > 128:
+            cut_short.update(at_sigterm)
         if self._timer.armed:
-            cut_short = set(writing) if code is not None and code > 128 else set()
             await asyncio.to_thread(self.snapshots.take_last, self._pulse.from_thread("collect"), cut_short)
 
     def _heard(self, source: Area, text: str) -> None:

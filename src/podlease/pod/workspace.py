@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tarfile
 import venv
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from podlease.messages import CHECKPOINT, OUTPUT, Order
@@ -70,7 +71,7 @@ class Workspace:
         for name in (OUTPUT, CHECKPOINT):
             (self.results / name).mkdir(parents=True, exist_ok=True)
 
-    def unpack(self, digest: str, target: Path) -> None:
+    def unpack(self, digest: str, target: Path, headway: Callable[[], None]) -> None:
         with tarfile.open(self.uploads / digest) as archive:
             for member in archive:
                 name = PurePosixPath(member.name)
@@ -80,7 +81,9 @@ class Workspace:
                 (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
                 if member.isfile() and (source := archive.extractfile(member)) is not None:
                     with source, path.open("wb") as copy:
-                        shutil.copyfileobj(source, copy, 2**20)
+                        while piece := source.read(2**20):
+                            copy.write(piece)
+                            headway()
                     path.chmod(0o755 if member.mode & 0o100 else 0o644)
 
 

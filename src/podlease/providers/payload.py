@@ -27,8 +27,14 @@ def boot_env(lease: Lease, lease_seconds: float) -> dict[str, str]:
         "PODLEASE_DEADLINE": f"{lease.deadline:.0f}",
         "PODLEASE_POD_LEASE_SECONDS": f"{lease_seconds:g}",
         "PODLEASE_POD_TOKEN_SHA256": hashlib.sha256(lease.token.encode()).hexdigest(),
+        "PODLEASE_POD_PACKAGES": _pins(),
         "PODLEASE_POD_BOOT": _boot(),
     }
+
+
+@functools.cache
+def _pins() -> str:
+    return " ".join(f"{name}=={importlib.metadata.version(name)}" for name in _AGENT_NEEDS)
 
 
 @functools.cache
@@ -45,6 +51,4 @@ def agent_bundle() -> bytes:
         for source in sorted(sources):
             if "__pycache__" not in source.parts:
                 bundle.writestr(f"podlease/{source.relative_to(_PACKAGE).as_posix()}", source.read_bytes())
-        pins = (f"{name}=={importlib.metadata.version(name)}" for name in _AGENT_NEEDS)
-        bundle.writestr("requirements.txt", "\n".join(pins))
     return buffer.getvalue()
