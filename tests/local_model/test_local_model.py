@@ -9,8 +9,9 @@ from support.hub_files import FileHub, write_cache
 from support.tiny_llama import TOKENIZER, tiny_llama
 
 from podlease.errors import InputError, NetworkError
+from podlease.market.fit import ModelFacts
 from podlease.providers import local_model
-from podlease.providers.local_model import check_model, prepare_model
+from podlease.providers.local_model import check_mirrored, check_model, prepare_model
 
 MODEL = "acme/tiny"
 
@@ -94,6 +95,20 @@ def test_what_can_not_be_served_is_refused_before_its_weights_are_fetched(hub, p
     with pytest.raises(InputError, match=why):
         prepare()
     assert set(hub.downloaded) <= {"config.json", "tokenizer.json"}
+
+
+def test_a_mirrored_model_is_checked_without_the_hub(hub, tmp_path):
+    def check(weights, **changes):
+        files = {"config.json": 1, "tokenizer.json": 1, "model.safetensors": weights}
+        config = json.loads(tiny_llama(**changes)["config.json"])
+        check_mirrored(ModelFacts(MODEL, "a" * 40, config, files), cache=tmp_path)
+
+    check(10**6)
+    with pytest.raises(InputError, match="GB of memory"):
+        check(10**14)
+    with pytest.raises(InputError, match="architecture is Qwen3ForCausalLM"):
+        check(10**6, architectures=["Qwen3ForCausalLM"])
+    assert hub.requests == 0
 
 
 def test_a_model_too_large_for_the_disk_is_refused(hub, prepare, monkeypatch):

@@ -16,11 +16,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 from filelock import FileLock, Timeout
 
 from podlease.errors import InputError, NetworkError, PodleaseError
+from podlease.market.fit import ModelFacts
 from podlease.pod import model_files
 from podlease.pod.hub_download import HubModel, WeightsError
 from podlease.programs import ensure_program
@@ -65,6 +67,13 @@ def check_model(
     """
     with _as_podlease_errors(model):
         _plan(HubModel(model, revision, model_files.hub_cache(os.environ), token, endpoint), cache, source)
+
+
+def check_mirrored(facts: ModelFacts, *, cache: Path) -> None:
+    """`check_model` for a model in the mirror. It does not ask the Hub, so the tokenizer is judged later."""
+    hub, commit = HubModel(facts.id, None, model_files.hub_cache(os.environ)), facts.commit or ""
+    with _as_podlease_errors(facts.id):
+        _plan_files(hub, cache, commit, hub.snapshot(commit), facts.files, facts.config)
 
 
 def prepare_model(
@@ -118,8 +127,19 @@ def _plan(hub: HubModel, cache: Path, source: Path | None) -> _Plan:
         commit = folder.name if model_files.COMMIT.fullmatch(folder.name) else _fingerprint(folder, sizes)
         if gaps := model_files.lacking_on_disk(folder, model_files.files_to_serve(sizes)):
             raise InputError(f"{folder} does not hold a whole model: it lacks {', '.join(gaps)}.")
+    return _plan_files(hub, cache, commit, folder, sizes)
 
-    target = converted.snapshot(commit) / _CONVERTED
+
+def _plan_files(
+    hub: HubModel,
+    cache: Path,
+    commit: str,
+    folder: Path,
+    sizes: dict[str, int],
+    known: dict[str, Any] | None = None,
+) -> _Plan:
+    """Where the configuration is `known`, no file is read."""
+    target = _converted_cache(hub, cache).snapshot(commit) / _CONVERTED
     if target.exists():
         return _Plan(commit, folder, target, {}, [])
     if parts := model_files.choose_gguf(sizes):
@@ -128,10 +148,17 @@ def _plan(hub: HubModel, cache: Path, source: Path | None) -> _Plan:
         plan = _Plan(commit, folder, folder / parts[0], _absent(folder, parts, sizes), [])
         _check_room(hub.name, plan, sum(sizes[part] for part in parts))
         return plan
-    return _plan_conversion(hub, commit, folder, sizes, target)
+    return _plan_conversion(hub, commit, folder, sizes, target, known)
 
 
-def _plan_conversion(hub: HubModel, commit: str, folder: Path, sizes: dict[str, int], target: Path) -> _Plan:
+def _plan_conversion(
+    hub: HubModel,
+    commit: str,
+    folder: Path,
+    sizes: dict[str, int],
+    target: Path,
+    known: dict[str, Any] | None,
+) -> _Plan:
     from podlease.providers.gguf_conversion import check_config, converted_size
     from podlease.providers.gguf_tokenizer import UnconvertibleError, read_json, splitter_name
 
@@ -143,13 +170,14 @@ def _plan_conversion(hub: HubModel, commit: str, folder: Path, sizes: dict[str, 
     served = model_files.files_to_serve(sizes)
     shards = [name for name in served if model_files.is_weights(name) and name.endswith(".safetensors")]
     try:
-        config = read_json(small_file("config.json"))
+        config = read_json(small_file("config.json")) if known is None else known
         check_config(config)
         if not shards:
             raise UnconvertibleError("it has no safetensors weights")
         plan = _Plan(commit, folder, target, _absent(folder, served, sizes), shards)
         _check_room(hub.name, plan, converted_size(config, sum(sizes[shard] for shard in shards)))
-        splitter_name(read_json(small_file("tokenizer.json")))
+        if known is None:
+            splitter_name(read_json(small_file("tokenizer.json")))
     except UnconvertibleError as error:
         raise _refusal(hub.name, error) from error
     return plan
