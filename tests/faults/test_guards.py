@@ -6,13 +6,17 @@ import pytest
 from support.simulation.pods import Engine, Quirks
 from support.simulation.scenario import Incident, Scenario, play
 
-from podlease.lifecycle import reaper
+from podlease.lifecycle import reaper, story
 from podlease.lifecycle.ledger import SqlLedger
+from podlease.lifecycle.link import Link
 from podlease.lifecycle.results import Results
 from podlease.lifecycle.steps import JobSteps
+from podlease.messages import Result
 from podlease.pod import boot
 from podlease.providers import provisioning, release
 from podlease.providers.listing import Listing
+from podlease.runners import direct
+from podlease.storage.archive import Archive
 from podlease.store.store import Store
 from podlease.testing.faults import Host
 
@@ -150,4 +154,53 @@ def test_the_budget_goes_by_the_price_really_billed(monkeypatch):
     scenario = Scenario({"budget": 0.02}, Engine(1, 100), [Quirks(Host(cost_factor=2))])
     holds_only_with_its_guard(
         scenario, "within budget", lambda: monkeypatch.setattr(provisioning, "bind", at_list_price)
+    )
+
+
+def test_the_release_cannot_be_interrupted(monkeypatch):
+    scenario = Scenario(incidents=[Incident(("delete", 1, 0), "interrupt")])
+    holds_only_with_its_guard(
+        scenario, "released", lambda: monkeypatch.setattr(story, "uninterrupted", lambda work: work)
+    )
+
+
+def test_only_the_driver_commits_a_snapshot(monkeypatch):
+    scenario = Scenario(incidents=[Incident(("blobs", 1, 3), "suspend", (25, 0.1))])
+    holds_only_with_its_guard(
+        scenario, "all artifacts", lambda: monkeypatch.setattr(Link, "check_driver", lambda link: None)
+    )
+
+
+def test_tidying_spares_the_last_snapshot(monkeypatch):
+    tidy = Archive.tidy
+    holds_only_with_its_guard(
+        Scenario(incidents=[Incident(6, "cancel")]),
+        "the last snapshot is kept",
+        lambda: monkeypatch.setattr(Archive, "tidy", lambda archive, key, kept: tidy(archive, key, None)),
+    )
+
+
+def test_the_reaper_ends_a_job_that_nobody_drives(monkeypatch):
+    async def undecided(*_):
+        return None
+
+    holds_only_with_its_guard(
+        Scenario(incidents=[Incident(2, "kill")]),
+        "one end state",
+        lambda: monkeypatch.setattr(reaper, "_outcome", undecided),
+    )
+
+
+def test_swaps_are_counted(monkeypatch):
+    scenario = Scenario(quirks=[Quirks(ends_with=(1, Result("llm_errors", "vLLM died.", owner="host")))] * 3)
+    holds_only_with_its_guard(
+        scenario, "bounded swaps", lambda: monkeypatch.setattr(JobSteps, "_swaps", lambda steps, leases: [])
+    )
+
+
+def test_a_step_waits_out_the_database(monkeypatch):
+    holds_only_with_its_guard(
+        Scenario(engine=Engine(3, 8), incidents=[Incident(2, "database_out", (10,))]),
+        "mild faults are survived",
+        lambda: monkeypatch.setattr(direct, "_USUAL_PATIENCE_SECONDS", 0),
     )

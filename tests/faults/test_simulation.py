@@ -28,8 +28,19 @@ def test_a_killed_controller_runs_no_finally():
     assert (outcome.job.reason, outcome.violations) == ("lease_expired", [])
 
 
-def test_200_jobs_at_once_stay_under_60_calls_a_minute():
-    crowd = run_crowd(200, job_seconds=1)
-    assert crowd.endings == {"completed": 200}
+@pytest.fixture(scope="module")
+def crowd():
+    """Three minutes' worth of calls. benchmarks/many_jobs.py runs 200 longer jobs."""
+    return run_crowd(60, job_seconds=1)
+
+
+def test_a_crowd_of_jobs_stays_under_60_calls_a_minute(crowd):
+    assert crowd.endings == {"completed": 60}
     assert (crowd.throttled, crowd.leaked, crowd.violations) == (0, 0, [])
     assert crowd.calls_a_job <= 4
+
+
+def test_a_job_that_waits_for_the_rate_limit_is_told_why_once(crowd):
+    told = [sum("limit on API calls" in text for text in notices) for notices in crowd.notices]
+    assert (min(told), max(told)) == (0, 1)
+    assert sum(told) > 40

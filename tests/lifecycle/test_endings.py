@@ -76,6 +76,20 @@ async def test_a_controller_that_wakes_after_an_attach_leaves_the_results_alone(
 
 
 @in_virtual_time
+async def test_a_create_that_is_sent_after_its_lease_was_closed_reopens_it():
+    async with Rig() as rig:
+        rig.at("create", lambda process: process.suspend(400), steps=2)
+        first = rig.drive(await rig.submit())
+        await rig.until(lambda: first.suspended)
+        await rig.drive().task
+        assert [lease.state for lease in rig.store.leases(1)] == ["closed", "closed"]
+        await first.ended()
+        assert (len(rig.emulator.pods), rig.job().pods[0].state) == (1, "unconfirmed")
+        await rig.sweep().task
+        assert (rig.emulator.pods, rig.store.unclosed_leases()) == ([], [])
+
+
+@in_virtual_time
 async def test_taking_a_job_is_tried_again_when_the_answer_is_lost():
     async with Rig() as rig:
         rig.failing_writes.append("unconfirmed")

@@ -54,7 +54,8 @@ class SqlLedger:
             nonlocal is_new
             is_new = stored.pod_id is None and lease.pod_id is not None
             values = _facts(lease, stored)
-            if is_new and stored.state == "closed":  # it came after all
+            # It came after all, or a controller that was suspended has only now sent its request.
+            if stored.state == "closed" and (is_new or (stored.pod_id is None and "unclear_at" in values)):
                 values.update(state="releasing", ended_at=None)
             return values
 
@@ -83,7 +84,8 @@ class SqlLedger:
 
         def closed(stored: LeaseRecord) -> dict[str, Any]:
             nonlocal reason
-            if stored.state == "closed" or (stored.pod_id is not None and lease.pod_id is None):
+            news = stored.pod_id is not None or (stored.unclear_at or 0) > (lease.unclear_at or 0)
+            if stored.state == "closed" or (lease.pod_id is None and news):
                 return {}
             reason = stored.end_reason
             ended_at = self._store.now() if lease.ended_at is None else lease.ended_at

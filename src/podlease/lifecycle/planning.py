@@ -17,8 +17,10 @@ from podlease.lifecycle import allowance
 from podlease.lifecycle.context import Context
 from podlease.market.demand import DemandError, check_names, demand_for
 from podlease.market.fit import ModelFacts, ModelNeeds, size_model
-from podlease.market.ranking import Ranking, rank
-from podlease.providers import GPUProvider
+from podlease.market.properties import VENDOR
+from podlease.market.ranking import Ranking, Refusal, rank
+from podlease.market.verdict import judge
+from podlease.providers import GPUProvider, LocalProvider
 from podlease.storage.archive import job_prefix
 from podlease.store.records import Brief
 
@@ -53,14 +55,37 @@ class Plan:
     def require_offer(self) -> None:
         """Stock may come back. An offer that fits will not appear by waiting."""
         if not self.ranking.accepted:
-            nearest = sorted(self.ranking.refused, key=lambda refusal: len(refusal.reasons))[:3]
-            why = "".join(
-                f"\n  {each.offer.gpu_type or 'this machine'}: {'; '.join(each.reasons)}" for each in nearest
-            )
             raise InputError(
-                f"No offer of {self.provider} fits the job, so nothing was rented.{why}\n"
-                "`podlease plan` shows every offer and why it was refused."
+                f"{self.why_no_offer()}\n`podlease plan` shows every offer and why it was refused."
             )
+
+    def why_no_offer(self) -> str:
+        demand, refused, countries = self.brief.demand, self.ranking.refused, self.brief.params.countries
+        lines = [f"No offer of {self.provider} fits the job, so nothing was rented."]
+        if not refused:
+            where = f" in {', '.join(countries)}" if countries else ""
+            return f"{lines[0]} It lists no {demand.count}-GPU pod{where}."
+
+        def why(refusal: Refusal) -> str:
+            return f"{refusal.offer.gpu_type or 'this machine'}: {'; '.join(refusal.reasons)}"
+
+        # The job's own type comes first.
+        lines.append(f"  {why(refused[0])}")
+        able = [each for each in refused if not judge(each.offer, demand).reasons]
+        if able:
+            best = min(able, key=lambda refusal: refusal.offer.price_per_hour)
+            lines.append(f"The cheapest that could run it, at ${best.offer.price_per_hour:.2f} an hour:")
+            lines.append(f"  {why(best)}")
+        elif self.brief.params.model and self.provider != LocalProvider.name:
+            maker = refused[0].offer.properties.get(VENDOR)
+            alike = [each for each in refused if each.offer.properties.get(VENDOR) == maker]
+            largest = max(alike, key=lambda each: (each.offer.memory_gb or 0, -each.offer.price_per_hour))
+            lines += ["The largest:", f"  {why(largest)}"]
+            lines.append(
+                "If the model is too large, raise `gpu.count`, lower --max-model-len in `vllm_args`, "
+                "or name a smaller or quantised one."
+            )
+        return "\n".join(lines)
 
 
 async def plan_job(
@@ -79,6 +104,7 @@ async def plan_job(
     except MissingRoutingError as error:
         raise MissingRoutingError(f"{job_file.where('tier')}: {error}") from None
     params = resolve(job_file.spec, routing, cap_timeout=on_server)
+    _check_adapter(job_file, params, notes)
     kept = None if resume is None else _resumable(context, resume, params, inputs, notes)
     if context.mirror is not None:
         await context.mirror.check(
@@ -134,6 +160,20 @@ async def submit(context: Context, plan: Plan, packed: Path, *, runner: str, **c
     )
 
 
+def _check_adapter(job_file: JobFile, params: SimParams, notes: list[str]) -> None:
+    """`model` indented one step too far would rent a pod for the tier's model, and fail every row."""
+    name = job_file.spec.batch.model if job_file.spec.batch else None
+    if name in (None, params.model) or any("lora" in word or "--config" in word for word in params.vllm_args):
+        return
+    problem = (
+        f"{job_file.where('batch', 'model')}: batch.model names an adapter, but `vllm_args` loads none. "
+        "To choose the job's model, write `model` at the top level, not indented."
+    )
+    if "/" in str(name):
+        raise InputError(problem)
+    notes.append(problem)
+
+
 def _resumable(
     context: Context, job_id: int, params: SimParams, inputs: Inputs, notes: list[str]
 ) -> str | None:
@@ -144,7 +184,6 @@ def _resumable(
         )
     old, new = before.params.engine_config, params.engine_config
     changed = [
-        *(["its input"] if before.inputs_sha256 != inputs.sha256 else []),
         *(
             f"`{name}`"
             for name in ("engine", "model")
@@ -156,10 +195,14 @@ def _resumable(
             if name in new and name not in _FREE_TO_CHANGE and old[name] != new[name]
         ),
     ]
+    # A batch's settings are packed with its input, so they change that digest too.
+    if before.inputs_sha256 != inputs.sha256 and not (changed and params.engine == "batch"):
+        changed.insert(0, "its input")
     if changed:
         raise InputError(
-            f"Job {job_id} can't be resumed, as {' and '.join(changed)} has changed since: its checkpoint "
-            "would not fit. Undo the change, or run the job afresh without --resume."
+            f"Job {job_id} can't be resumed, as {' and '.join(changed)} {'have' if changed[1:] else 'has'} "
+            "changed since: its checkpoint would not fit. Undo the change, or run the job afresh "
+            "without --resume."
         )
     if job.kept is None:
         notes.append(f"Job {job_id} left no checkpoint, so this one starts from the beginning.")

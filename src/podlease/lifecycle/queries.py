@@ -17,7 +17,8 @@ async def run_on_pod(context: Context, job_id: int, command: str | list[str]) ->
     job = context.store.job(job_id)
     lease = SqlLedger(context.store, job_id, 0).current()
     if lease is None or lease.ready_at is None:
-        raise InputError(f"Job {job_id} has no pod to run a command on: it is {job.status}.")
+        why = f"it has ended ({job.status})" if job.ended else f"it is {job.status}. Try again once it runs"
+        raise InputError(f"Job {job_id} has no pod to run a command on: {why}.")
     async with context.world.http() as http:
         async for output in Agent(http, lease).run(context.world.token(), command):
             yield output

@@ -174,16 +174,22 @@ class Provisioning:
             async with asyncio.timeout(max(lease.deadline - self._now(), _LEAST_CREATE_SECONDS)):
                 bind(lease, await self._provider.create(offer, request))
         except TimeoutError:
-            lease.unclear_at = self._now()
+            self._doubt(lease)
             raise CreateUnclearError(f"none came before the {lease.deadline_limit} ran out") from None
         except (CreateUnclearError, asyncio.CancelledError):
-            lease.unclear_at = self._now()
+            self._doubt(lease)
             raise
         except PodleaseError:
             self._open.remove(lease)
             self._ledger.discard(lease)
             raise
         self._ledger.update(lease)
+
+    def _doubt(self, lease: Lease) -> None:
+        """Written at once, since a driver that is being superseded gets no further."""
+        lease.unclear_at = self._now()
+        with contextlib.suppress(NetworkError):
+            self._ledger.update(lease)
 
     async def _search(self, lease: Lease) -> bool:
         """Look for the pod of a create that was not answered. One that comes later gets no work."""

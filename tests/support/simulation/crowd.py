@@ -21,6 +21,7 @@ class Crowd:
     seconds: float
     longest_idle: float  # from a pod's last word to its deletion
     violations: list
+    notices: list  # of each job
 
     @property
     def calls_a_job(self):
@@ -51,6 +52,7 @@ def run_crowd(jobs, *, job_seconds, bucket=False):
                 seconds=rig.clock,
                 longest_idle=max(end - each.done_at for each, end in zip(rig.machines, ends, strict=True)),
                 violations=rig.witness.violations,
+                notices=[rig.notices(job) for job in range(1, jobs + 1)],
             )
 
     return run_virtual(main)

@@ -45,6 +45,7 @@ MISHAPS = [
     ("kill", (2,)),
     ("suspend", (2.5, 0.1, False)),  # it wakes while its successor works
     ("suspend", (25, 0.1, False)),  # and after that has finished
+    ("suspend", (200, 0.1, False)),  # and after a search for its pod has been given up
     ("interrupt", (None,)),
 ]
 

@@ -66,6 +66,7 @@ class Witness:
         for earlier in self._drivers[job_id]:
             if earlier.name.startswith("driver"):
                 self._not_theirs[earlier] |= held
+        self._not_theirs.pop(process, None)  # it may take the job again, if its first try got no answer
         self._drivers[job_id].append(process)
 
     def deletes(self, process, pod_id):
@@ -124,7 +125,12 @@ class Witness:
             if not leases:
                 self.broken("written before renting", f"{pod.id} has no lease in the database")
             elif leases[0].state == "closed" and pod.visible_at - pod.created_at < LATE_POD_SECONDS:
-                self.broken("never recorded as gone", f"{pod.id} exists, and its lease is closed")
+                # A request sent after its lease was closed reopens it, unless its sender can't write.
+                silenced = any(each.dead for each in self._rig.processes) or any(
+                    since >= pod.created_at for since, _ in self._hindered
+                )
+                excuse = STRAY if leases[0].ended_at < pod.created_at and silenced else None
+                self._over(excuse, "never recorded as gone", f"{pod.id} exists, and its lease is closed")
 
     def check_bounds(self, job_id=1):
         rig, now = self._rig, self._rig.now()
@@ -170,7 +176,7 @@ class Witness:
             idle = max(machine.done_at, machine.wanted_at) + params.hold
         else:
             idle = machine.wanted_at + params.watchdogs.lease
-        return min(idle, float(pod.request["env"]["PODLEASE_DEADLINE"]))
+        return min(idle, max(float(pod.request["env"]["PODLEASE_DEADLINE"]), pod.created_at))
 
     def _excuse(self, machine, ended, bound):
         pod = machine.pod
