@@ -251,8 +251,9 @@ async def test_a_lookalike_persona_is_drawn_again(space):
     assert [persona["name"].title() for persona in space.personas] == ["Al", "Bo"]
 
 
-async def test_a_post_stopped_by_its_length_limit_ends_at_a_sentence(space):
-    long = "Buses help the old. " * 12 + "And also " * 60
+@pytest.mark.parametrize("length", [397, 400, 700])
+async def test_a_post_stopped_by_its_length_limit_ends_at_a_sentence(space, length):
+    long = ("Buses help the old. " * 12 + "And also " * 60)[:length]
     async with StandinModel(reply=lambda body: turn(long) if is_turn(body) else None) as model:
         await space.run(model, agents=1, rounds=1)
     assert space.posts[0]["text"] == ("Buses help the old. " * 12).strip()

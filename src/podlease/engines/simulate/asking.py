@@ -182,8 +182,8 @@ def _read(answer: Answer, limits: dict[str, int | list[Any]]) -> dict[str, Any]:
 
 
 def _finish(text: str, limit: int) -> str:
-    """The schema stops a text at its limit, even in the middle of a word."""
-    if len(text) < limit:
+    """The schema stops a text at its limit, even in the middle of a word. vLLM may stop it a token short."""
+    if len(text) < limit - limit // 20:
         return one_line(text)
     text = one_line(text[:limit])
     words = text.rpartition(" ")[0]
