@@ -41,6 +41,10 @@ __all__ = [
 _HOMES = {"Client": "client", "run": "client", "Event": "jobs.job", "Job": "jobs.job", "JobSpec": "jobs.spec"}
 
 
+def __dir__() -> list[str]:
+    return [*__all__, "market", "providers"]
+
+
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(f"podlease.{_HOMES[name]}"), name)

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Mapping
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 from podlease.backends import following, open_backend
 from podlease.backends.base import Backend
-from podlease.errors import CommandError
+from podlease.errors import CommandError, ReleaseUnconfirmedError
 from podlease.jobs.file import JobFile, load_job_file
 from podlease.jobs.job import Event, Job
 from podlease.jobs.spec import JobSpec
@@ -20,6 +21,8 @@ from podlease.settings import Settings, load_settings
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
 JobSource = JobSpec | Mapping[str, Any] | PathLike
+
+log = logging.getLogger(__name__)
 
 
 class Client:
@@ -48,9 +51,7 @@ class Client:
         following.check_out_dir(_path(out))
 
         async def work(backend: Backend) -> Job:
-            job_id = await backend.submit(
-                job_file, await backend.plan(job_file, provider=provider, resume=resume)
-            )
+            job_id = await _submit(backend, job_file, provider, resume, detach=False)
             return await _see_through(backend, job_id, _path(out), replace, on_event)
 
         return self._call(work)
@@ -62,8 +63,7 @@ class Client:
         job_file = _job_file(spec_or_path)
 
         async def work(backend: Backend) -> Job:
-            plan = await backend.plan(job_file, provider=provider, resume=resume, detach=True)
-            job_id = await backend.submit(job_file, plan)
+            job_id = await _submit(backend, job_file, provider, resume, detach=True)
             await backend.drive(job_id, detach=True)
             return await _released(backend, job_id)
 
@@ -78,6 +78,7 @@ class Client:
         on_event: Callable[[Event], None] | None = None,
     ) -> Job:
         """See a job that has been started to its end, as `run` does."""
+        following.check_out_dir(_path(out))
         return self._call(lambda backend: _see_through(backend, job_id, _path(out), replace, on_event))
 
     def status(self, job_id: int) -> Job:
@@ -156,7 +157,8 @@ class Client:
                 interrupt, task = error, started.result()
                 with contextlib.suppress(RuntimeError):  # the loop has just closed
                     task.get_loop().call_soon_threadsafe(task.cancel)
-        if interrupt is not None:
+        # A pod that may still bill outranks the interrupt, as exit code 3 does.
+        if interrupt is not None and not isinstance(ended.exception(), ReleaseUnconfirmedError):
             raise interrupt
         return ended.result()
 
@@ -174,6 +176,17 @@ def run(
     return Client().run(
         spec_or_path, provider=provider, out=out, replace=replace, resume=resume, on_event=on_event
     )
+
+
+async def _submit(
+    backend: Backend, job_file: JobFile, provider: str | None, resume: int | None, *, detach: bool
+) -> int:
+    plan = await backend.plan(job_file, provider=provider, resume=resume, detach=detach)
+    for note in plan.inputs.notes:
+        log.warning("%s", note)
+    for note in plan.notes:
+        log.info("%s", note)
+    return await backend.submit(job_file, plan)
 
 
 async def _see_through(

@@ -4,6 +4,7 @@ from support.engines import ALL_ROUNDS
 import podlease
 import podlease.market
 import podlease.providers
+import podlease.testing
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,9 @@ def test_the_public_names_are_these():
             "get_provider",
         )
     ]
-    assert "evaluate" in podlease.market.__all__
+    assert podlease.market.__all__ == ["ConstraintError", "evaluate"]
+    assert podlease.testing.__all__ == ["Emulator", "Faults", "Host", "serve"]
+    assert set(dir(podlease)) == {*podlease.__all__, "market", "providers"}
 
 
 async def test_run_works_inside_a_running_loop_as_in_a_notebook(cli):

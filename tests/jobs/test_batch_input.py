@@ -251,3 +251,29 @@ def test_input_past_a_limit_is_refused(convert, monkeypatch, limit, value):
 def test_a_missing_input_is_named(tmp_path):
     with pytest.raises(InputError, match=r"does not exist.*gone\.csv"):
         convert_batch_input(BatchSpec(input="gone.csv"), tmp_path / "gone.csv", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"text": {"0": "a", "1": "b"}},
+        {"text": {"x": "a", "y": "b"}, "id": {"x": 1, "y": 2}},
+        {"text": ["a", "b"], "id": [1, 2]},
+    ],
+)
+def test_a_table_saved_by_columns_is_not_taken_for_one_row(convert, table):
+    with pytest.raises(InputError, match="it holds whole columns"):
+        convert(json.dumps(table), "in.json")
+    assert convert(json.dumps([table]), "in.json") == convert(lines(table), "in.jsonl") == [table]
+
+
+@pytest.mark.parametrize(
+    "row", [{"text": {"title": "a"}}, {"text": ["a"], "id": 1}, {"text": [{"role": "user", "content": "a"}]}]
+)
+def test_a_lone_row_may_hold_lists_and_objects(convert, row):
+    assert convert(json.dumps(row), "in.json") == [row]
+
+
+def test_without_a_prompt_the_advice_names_the_likeliest_column(convert):
+    with pytest.raises(InputError, match=r'"Summarize: \{Text\}"'):
+        convert("Text,label\nhi,a\n", prompt=None)

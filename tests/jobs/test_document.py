@@ -3,7 +3,7 @@ import json
 import pytest
 
 from podlease.errors import InputError
-from podlease.jobs.document import MAX_DEPTH, parse_document, plain, read_data
+from podlease.jobs.document import MAX_DEPTH, parse_document, plain, read_document
 
 AWKWARD = {
     "": [None, True, -0.5, 1e-07, 10**30, [], {}, [[{"<<": {"a": 1}}]]],
@@ -25,7 +25,7 @@ def test_yaml_gives_only_json_values(tmp_path):
     (tmp_path / "a.yaml").write_text(
         "a: [no, 007, 1:30, 2026-01-02, .nan, 1e999, 1e3, 12, true, ~, '1']\n3: x\n"
     )
-    assert read_data(tmp_path / "a.yaml") == {
+    assert plain(read_document(tmp_path / "a.yaml").data) == {
         "a": ["no", "007", "1:30", "2026-01-02", ".nan", "1e999", 1000.0, 12, True, None, "1"],
         "3": "x",
     }

@@ -253,3 +253,56 @@ def test_a_server_checks_what_a_batch_says_of_itself(folder, facts, message):
     path = archive(folder, (".podlease/input.jsonl", "{}\n{}\n"), (".podlease/input.json", facts))
     with pytest.raises(InputError, match=message):
         pack_parts(JobSpec(batch={"input": "a.csv"}), path, folder / "out.tar")
+
+
+def notes_of(folder, text):
+    (folder / "job.yaml").write_text(text)
+    notes = pack_inputs(load_job_file(folder / "job.yaml"), folder.parent / "in.tar").notes
+    return [note.removeprefix(f"{folder}/") for note in notes]
+
+
+def test_a_command_that_names_a_file_which_is_not_uploaded_gets_a_note(folder):
+    write(folder, "eval.py", "needs.txt", "data/a.txt", "test/b.txt", ".env", "../far.py")
+    job = "setup: pip install -r needs.txt; . .env\nrun: test -d /tmp && python ./eval.py --in=data/ ../far.py\n"
+    notes = notes_of(folder, job)
+    assert [note.split()[3] for note in notes] == [
+        "needs.txt,",
+        ".env,",
+        "./eval.py,",
+        "data/,",
+        "../far.py,",
+    ]
+    assert notes[0].startswith("job.yaml:1: `setup` names needs.txt, which will not be on the pod.")
+    assert "`secrets`" in notes[1] and "call it far.py" in notes[4]
+    assert notes_of(folder, "run: python ./eval.py data/ > out.txt\nfiles: [eval.py, data]") == []
+
+
+def test_text_that_a_comment_cuts_short_and_a_variable_that_is_not_expanded_get_a_note(folder):
+    write(folder, **{"in.csv": "text\nhi\n"})
+    job = "batch:\n  input: in.csv\n  prompt: Is {text} a #1 hit?\n  system: Be brief # or not\n"
+    cut, variable = notes_of(folder, job + "env:\n  KEY: ${MY_KEY}\n  PRICE: $5\n")
+    assert cut.startswith("job.yaml:3: batch.prompt ends before `#1`")
+    assert variable.startswith("job.yaml:6: env.KEY is sent as written. For the value of your MY_KEY")
+
+
+@pytest.mark.parametrize(
+    "job", ['batch: {input: in.csv, prompt: "Say {text}"}', "simulate: {document: in.csv, goal: Why}"]
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_only_a_guessed_encoding_gets_a_note(folder, job, encoding):
+    (folder / "in.csv").write_text("text\ncafé\n", encoding=encoding)
+    expected = ["in.csv: it is not UTF-8, and is read as Windows-1252"] if encoding == "cp1252" else []
+    assert [note.partition(". ")[0] for note in notes_of(folder, job)] == expected
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ("run:\n  - pip install x\n  - python y.py", "job.yaml:1: run: .*`pip install x` is no program"),
+        ("run: x\nsetup: [pip install x, ls]", "job.yaml:2: setup: .*Join the commands with &&"),
+        ("batch: {input: a.csv, prompt: Say {text}}", "job.yaml:1: .*braces in straight quotes"),
+    ],
+)
+def test_habits_from_other_tools_are_refused_with_the_fix(folder, job, message):
+    with pytest.raises(InputError, match=message):
+        notes_of(folder, job)

@@ -58,7 +58,7 @@ def test_48gb_means_the_label_and_cheapest_goes_by_price():
 def test_a_model_must_fit_the_real_memory_rather_than_the_label():
     ranking = ranked(gpu="cheapest", **model(46))
     assert order(ranking)[:2] == ["RTX A6000", "RTX 6000 Ada"]
-    assert reasons(ranking)["A40"] == "has 45.0 GiB; the model needs 46"
+    assert reasons(ranking)["A40"] == "has 45.0 GiB; the model needs 46.0"
 
 
 def test_a_model_too_large_for_the_tiers_type_gets_the_cheapest_dearer_one():

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import functools
+import os
+import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from pathlib import Path
 
@@ -78,9 +80,13 @@ async def fetch(backend: Backend, job: Job, out: Path | None, *, replace: bool) 
 def check_out_dir(out: Path | None) -> None:
     """Find a folder that can't be written before anything is rented."""
     if out is not None:
-        nearest = next(path for path in (out.expanduser().absolute() / "x").parents if path.exists())
-        if not nearest.is_dir():
-            raise InputError(f"The artifacts can't go in {out}: {nearest} is not a folder.")
+        folder = Path(os.path.expanduser(out)).absolute()  # noqa: PTH111 (Path's raises for an unknown user)
+        nearest = next(path for path in (folder / "x").parents if os.path.lexists(path))
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            why = f"can't be written in ({error.strerror})" if os.path.isdir(nearest) else "is not a folder"  # noqa: PTH112
+            raise InputError(f"The artifacts can't go in {out}: {nearest} {why}. Choose another.") from None
 
 
 def require_released(job: Job) -> None:

@@ -40,7 +40,9 @@ for command in (
     *(planning.offers, market.probe, market.match),
     *(reap.reap, costs.costs, doctor.doctor, serve.serve, worker.worker),
 ):
-    app.command(command.__name__.rstrip("_"))(command)
+    # Left to itself, the list of commands cuts each description off at one line.
+    summary = (command.__doc__ or "").partition(". ")[0].rstrip(".") + "."
+    app.command(command.__name__.rstrip("_"), short_help=summary)(command)
 app.add_typer(tiers.app, name="tiers")
 app.add_typer(weights.app, name="weights")
 

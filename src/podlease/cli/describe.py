@@ -33,6 +33,10 @@ def dollars(amount: float) -> str:
     return f"${amount:.4f}" if 0 < amount < 0.01 else f"${amount:,.2f}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:
@@ -128,6 +132,10 @@ def event_line(event: Event) -> str | None:
     return f"started pod {data['id']}" if event.kind == "pod" else None
 
 
+def notes(plan: "Plan") -> list[str]:
+    return [*plan.inputs.notes, *plan.notes]
+
+
 def skipped_lines(plan: "Plan") -> Iterator[str]:
     if skipped := plan.inputs.skipped:
         more = f" and {len(skipped) - 20:,} more" if skipped[20:] else ""
@@ -152,8 +160,8 @@ def cost_lines(plan: "Plan") -> Iterator[str]:
     else:
         yield (
             f"The most the job can cost is {dollars(plan.worst_case_usd)}: the dearest offer, "
-            f"${plan.dearest_price:.2f} an hour, with {params.watchdogs.swaps} swaps and every limit used up. "
-            "Set `budget` to cap it lower."
+            f"${plan.dearest_price:.2f} an hour, with {counted(params.watchdogs.swaps, 'swap')} "
+            "and every limit used up. Set `budget` to cap it lower."
         )
     if params.hold_set:
         yield f"Holding the results for {duration(params.hold)} costs up to {dollars(plan.hold_usd)} of that."

@@ -39,6 +39,8 @@ def jobs(
     found = with_backend(lambda backend: backend.jobs(statuses=statuses, before=before, limit=limit))
     if as_json:
         return print_json([job.model_dump(mode="json") for job in found])
+    if not found and (statuses or before):
+        return print("No job matches. `podlease jobs` alone lists the newest.")
     if not found:
         return print("No jobs yet. `podlease init` writes a job file to start from.")
     rows = [

@@ -6,6 +6,9 @@ import typer
 
 from podlease.cli.common import AsJson, Provider, plain, print_json, with_backend
 from podlease.cli.running import JobPath, Overrides
+from podlease.errors import InputError
+
+_WHERE_HELP = "In Golem's constraint language, such as '(golem.!exp.gap-35.v1.inf.gpu.memory.total.gib>=40)'."
 
 
 def plan(
@@ -19,6 +22,7 @@ def plan(
     job_file = load_job_file(file, overrides or ())
     planned = with_backend(lambda backend: backend.plan(job_file, provider=provider))
     brief, inputs = planned.brief, planned.inputs
+    notes = describe.notes(planned)
     own_files = [path for path in inputs.paths if not path.startswith(".podlease/")]
     if as_json:
         print_json(
@@ -33,28 +37,30 @@ def plan(
                 "files": own_files,
                 "skipped": inputs.skipped,
                 "rows": inputs.rows,
-                "notes": planned.notes,
+                "notes": notes,
             }
         )
     else:
         params = brief.params
         lines = [f"{params.name}: {params.engine} on {planned.provider}, model {params.model or 'none'}"]
         if inputs.size:
-            counts = [f"{len(own_files):,} files"] * bool(own_files) + [f"{inputs.rows or 0:,} rows"] * bool(
-                inputs.rows
-            )
+            amounts = {
+                "file": len(own_files),
+                "document": int(params.engine == "simulate"),
+                "row": inputs.rows,
+            }
+            counts = [describe.counted(count, noun) for noun, count in amounts.items() if count]
             lines.append(f"Uploads {', '.join([*counts, describe.size(inputs.size)])}.")
-        print(plain("\n".join([*lines, *describe.skipped_lines(planned), *planned.notes, ""])), flush=True)
+        print(plain("\n".join([*lines, *describe.skipped_lines(planned), *notes, ""])), flush=True)
         describe.show(ranking_table(planned.ranking))
-        print("", *describe.cost_lines(planned), sep="\n")
-    planned.require_offer()
+        print("", *describe.cost_lines(planned), sep="\n", flush=True)
+    if not planned.ranking.accepted:
+        raise InputError(planned.why_no_offer())
 
 
 def offers(
     provider: Provider = None,
-    where: Annotated[
-        str | None, typer.Option(metavar="CONSTRAINTS", help="In Golem's constraint language.")
-    ] = None,
+    where: Annotated[str | None, typer.Option(metavar="CONSTRAINTS", help=_WHERE_HELP)] = None,
     count: Annotated[int, typer.Option(min=1, max=64, help="GPUs in the pod.")] = 1,
     country: Annotated[list[str] | None, typer.Option(metavar="CODE", help="Only in this country.")] = None,
     as_json: AsJson = False,
@@ -62,8 +68,12 @@ def offers(
     """List what a provider has for rent, by price."""
     from podlease.cli.describe import show
     from podlease.cli.offer_table import ranking_json, ranking_table
+    from podlease.jobs.names import country as read_country
 
-    countries = [code.strip().upper() for code in country or ()]
+    try:
+        countries = [read_country(code) for codes in country or () for code in codes.split(",")]
+    except ValueError as error:
+        raise InputError(f"--country: {error}.") from None
     ranking = with_backend(lambda backend: backend.offers(provider, where, count, countries))
     if as_json:
         print_json(ranking_json(ranking))

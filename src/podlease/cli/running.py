@@ -42,16 +42,16 @@ def run(
     job_file = load_job_file(file, overrides or ())
 
     from podlease.backends.following import check_out_dir
-    from podlease.cli.describe import cost_lines, skipped_lines
+    from podlease.cli.describe import cost_lines, notes, skipped_lines
     from podlease.cli.seeing_through import see_through
 
     check_out_dir(out)
 
     async def work(backend: "Backend") -> int:
         plan = await backend.plan(job_file, provider=provider, resume=resume, detach=detach)
-        plan.require_offer()
-        for line in [*skipped_lines(plan), *plan.notes, *(cost_lines(plan) if plan.dearest_price else ())]:
+        for line in [*skipped_lines(plan), *notes(plan), *(cost_lines(plan) if plan.dearest_price else ())]:
             say(line)
+        plan.require_offer()
         if plan.dearest_price and not yes and on_terminal() and not confirm("Rent it?"):
             say("Nothing was rented.")
             return CANCELLED

@@ -90,4 +90,6 @@ def report(job: Job, folder: Path | None, *, as_json: bool) -> None:
         lines += [f"Report: {folder / each.path}" for each in job.artifacts if each.path == "report.html"]
     elif not job.artifacts and job.status == "completed":
         lines.append("It wrote nothing to $PODLEASE_OUTPUT_DIR, so there are no artifacts.")
+    if job.ended and job.status != "completed" and job.engine != "run" and job.progress.done:
+        lines.append(f"`podlease run FILE --resume {job.id}` continues from its last checkpoint.")
     return print(plain("\n".join(lines)))

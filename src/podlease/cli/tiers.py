@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from podlease.cli.common import AsJson, print_json, with_backend
+from podlease.cli.common import AsJson, print_json, say, with_backend
 from podlease.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,11 +35,18 @@ def set_(
     as_json: AsJson = False,
 ) -> None:
     """Change a tier's row, or add it."""
+    from podlease.market.names import find_types, nearest_types
 
     async def work(backend: "Backend") -> list["ModelRouting"]:
         name = tier.strip().lower()
         current = next((row.model_dump() for row in await backend.routings() if row.tier == name), {})
-        await backend.set_routing(_changed(name, current, changes))
+        row = _changed(name, current, changes)
+        await backend.set_routing(row)
+        if row.gpu_type != current.get("gpu_type") and not find_types(row.gpu_type):
+            say(
+                f"{row.gpu_type!r} is not in podlease's GPU table. Unless the provider lists it, jobs of this "
+                f"tier will be refused. The nearest are: {', '.join(nearest_types(row.gpu_type))}."
+            )
         return await backend.routings()
 
     _show(with_backend(work), as_json)
@@ -72,10 +79,15 @@ def _changed(tier: str, current: dict[str, Any], changes: list[str]) -> "ModelRo
     try:
         return ModelRouting.model_validate({**current, **given, "tier": tier})
     except ValidationError as error:
-        problems = (
-            f"{each['loc'][0]}: {each['msg'].removeprefix('Value error, ')}" for each in error.errors()
-        )
-        raise InputError("\n".join(problems)) from None
+        wrong = [
+            f"{each['loc'][0]}: {each['msg'].removeprefix('Value error, ')}"
+            for each in error.errors()
+            if each["type"] != "missing"
+        ]
+        missing = " ".join(f"{each['loc'][0]}=..." for each in error.errors())
+        raise InputError(
+            "\n".join(wrong) or f"The tier {tier} has no row yet, so also give: {missing}"
+        ) from None
 
 
 def _show(rows: list["ModelRouting"], as_json: bool) -> None:

@@ -51,11 +51,7 @@ class Bare(str):
 class Document:
     data: Any  # dicts, lists, str and Bare; None for an empty document
     lines: dict[Keys, int]
-
-
-def read_data(path: Path | str) -> Any:
-    """A YAML or JSON file as plain JSON values."""
-    return plain(read_document(path).data)
+    text: str
 
 
 def read_document(path: Path | str) -> Document:
@@ -69,7 +65,7 @@ def parse_document(text: str, name: str) -> Document:
     builder = _Builder(name)
     for line, event in _json_events(text) if _is_json(text, name) else _yaml_events(text, name):
         builder.take(line, event)
-    return Document(builder.root, builder.lines)
+    return Document(builder.root, builder.lines, text)
 
 
 def plain(value: Any) -> Any:
@@ -150,6 +146,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
         hint = "Put a value with backslashes in single quotes."
     elif re.search(r"""^[^:]*: +(?:[^"'{\[ ].*: |[@`%*]|\{\w+\}.)""", line):
         hint = "Put the whole value in quotes."
+    elif "flow" in (error.context or "") and re.search(r"""[,{] *\w+: +[^"'{\[ ][^,]*\{\w""", line):
+        hint = "Put a value that has braces in straight quotes."
     else:
         hint = "Check the indentation, the space after each colon, and that quotes and brackets are closed."
     return f"{name}:{number + 1}: not valid YAML: {error.problem}. {hint}"

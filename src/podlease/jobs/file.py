@@ -1,7 +1,7 @@
 """Reads a job file into a `JobSpec`, remembering where each value was written."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -56,6 +56,7 @@ class JobFile:
     spec: JobSpec
     folder: Path
     places: Places = field(default_factory=Places, compare=False)
+    notes: Sequence[str] = field(default=(), compare=False)  # what is valid as written, but a likely slip
 
     @classmethod
     def of(cls, job: JobSpec | Mapping[str, Any], folder: Path | str) -> Self:
@@ -81,7 +82,9 @@ def load_job_file(path: Path | str, overrides: Sequence[str] = ()) -> JobFile:
         _respell(data, (), places)
         for override in overrides:
             _override(data, override, places)
-    return JobFile(_validate(data, places), Path(path).absolute().parent, places)
+    spec = _validate(data, places)
+    notes = [f"{places.where(keys)}: {note}" for keys, note in _slips(spec, data, document.text)]
+    return JobFile(spec, Path(path).absolute().parent, places, notes)
 
 
 def read_secrets(job_file: JobFile, environ: Mapping[str, str]) -> dict[str, str]:
@@ -111,6 +114,23 @@ def read_secrets(job_file: JobFile, environ: Mapping[str, str]) -> dict[str, str
     if found:
         raise job_file.places.error(found)
     return {name: environ[name] for name in job_file.spec.secrets}
+
+
+def _slips(spec: JobSpec, data: dict[str, Any], text: str) -> Iterator[tuple[Keys, str]]:
+    for section, key in (("batch", "prompt"), ("batch", "system"), ("simulate", "goal")):
+        value = data[section].get(key) if getattr(spec, section) else None
+        # A comment that is meant as one has a space after its `#`.
+        if (
+            isinstance(value, Bare)
+            and value
+            and (cut := re.search(rf"{re.escape(value[-40:])} (#\S+)", text))
+        ):
+            fix = "To keep it, quote the text."
+            yield (section, key), f"{section}.{key} ends before {show(cut[1])}, a comment in YAML. {fix}"
+    for name, value in spec.env.items():
+        if named := re.fullmatch(r"\$\{([A-Z][A-Z_]*)\}|\$([A-Z][A-Z_]*)", value):
+            fix = f"For the value of your {named[1] or named[2]}, list it under `secrets`."
+            yield ("env", name), f"env.{name} is sent as written. {fix}"
 
 
 def _validate(data: object, places: Places) -> JobSpec:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from podlease.errors import InputError
@@ -12,9 +12,9 @@ from podlease.jobs.archive import Member, read_archive, write_archive
 from podlease.jobs.fields import MAX_SIMULATE_BYTES
 from podlease.jobs.file import JobFile
 from podlease.jobs.spec import BatchSpec, JobSpec, SimulateSpec
-from podlease.jobs.text import decode_text, describe_size, read_text
+from podlease.jobs.text import decode_text, describe_size, encoding_doubt, open_text, read_text
 from podlease.jobs.units import show
-from podlease.jobs.uploads import OWN_FOLDER, is_dotenv, list_uploads, locate
+from podlease.jobs.uploads import OWN_FOLDER, is_dotenv, list_uploads, locate, unsent
 
 MAX_INPUT_BYTES = 50 * 2**30
 
@@ -35,6 +35,8 @@ class Inputs:
     paths: list[str]  # the files, as they are named on the pod
     skipped: list[str]  # left out of a named folder; a folder's name ends in a slash
     rows: int | None
+    # Guesses and likely slips, to show before renting.
+    notes: list[str] = field(default_factory=list, compare=False)
 
 
 def pack_inputs(job_file: JobFile, destination: Path) -> Inputs:
@@ -42,19 +44,20 @@ def pack_inputs(job_file: JobFile, destination: Path) -> Inputs:
     spec = job_file.spec
     uploads = list_uploads(job_file)
     members: _Members = dict.fromkeys(uploads.folders)
-    rows = None
+    rows, notes = None, [*job_file.notes, *unsent(job_file, uploads)]
     try:
         members |= {name: Member.of_file(path) for name, path in uploads.files.items()}
         destination.parent.mkdir(parents=True, exist_ok=True)
         # Beside the destination, since /tmp is often in memory and a batch can be large.
         with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
             if spec.simulate:
-                members[DOCUMENT] = _read_document(job_file, spec.simulate)
+                members[DOCUMENT] = _read_document(job_file, spec.simulate, notes)
             if spec.batch:
                 rows = _convert_batch(job_file, spec.batch, Path(scratch))
+                notes += json.loads((Path(scratch) / Path(BATCH_FACTS).name).read_bytes())["notes"]
                 for name in _ENGINE_INPUTS["batch"]:
                     members[name] = Member.of_file(Path(scratch) / Path(name).name)
-            return _pack(members, destination, MAX_INPUT_BYTES, uploads.skipped, rows)
+            return replace(_pack(members, destination, MAX_INPUT_BYTES, uploads.skipped, rows), notes=notes)
     except OSError as error:
         place = error.filename or destination.parent
         raise InputError(f"The job's files can't be packed: {place}: {error.strerror}.") from None
@@ -107,14 +110,16 @@ def _inline_document(text: str) -> Member:
     return _document(decode_text(text.encode(), name), name)
 
 
-def _read_document(job_file: JobFile, simulate: SimulateSpec) -> Member:
+def _read_document(job_file: JobFile, simulate: SimulateSpec, notes: list[str]) -> Member:
     if simulate.document is None:
         return _inline_document(simulate.document_text or "")
     try:
         path = _input_file(job_file, simulate.document)
-        return _document(
-            read_text(path, limit=2 * MAX_SIMULATE_BYTES), simulate.document
-        )  # UTF-16 doubles it
+        text = read_text(path, limit=2 * MAX_SIMULATE_BYTES)  # UTF-16 doubles it
+        with open_text(path) as file:
+            if doubt := encoding_doubt(file):
+                notes.append(f"{path.name}: {doubt}")
+        return _document(text, simulate.document)
     except InputError as error:
         raise InputError(f"{job_file.where('simulate', 'document')}: simulate.document: {error}") from None
 

@@ -194,7 +194,18 @@ def _command(value: object) -> str | list[str]:
     words = [fields.exact_text(item) for item in fields.items(value)]
     if not words or not words[0].strip():
         raise ValueError("names no program. Write a command, such as `python eval.py`")
+    if len(first := words[0].split()) > 1 and "/" not in first[0]:
+        raise ValueError(
+            f"a list holds the words of one command, and {show(words[0])} is no program. "
+            "Write shell commands as one text, joined with &&"
+        )
     return words
+
+
+def _setup(value: object) -> object:
+    if isinstance(value, list | tuple):
+        raise ValueError("expected a shell line, found a list. Join the commands with &&")
+    return value
 
 
 def _env(value: object) -> object:
@@ -241,7 +252,7 @@ class JobSpec(Section):
     ] = {}
     secrets: Annotated[list[_Variable], fields.list_of("Names of environment variables", split=r"[,\s]")] = []
     files: Annotated[list[fields.Line], fields.list_of("Paths, relative to the job file")] = []
-    setup: fields.Text | None = None
+    setup: Annotated[fields.Text, BeforeValidator(_setup)] | None = None
     run: Annotated[str | list[str], Read(_command, minLength=1, minItems=1, **_WORDS)] | None = None
     simulate: SimulateSpec | None = None
     batch: BatchSpec | None = None

@@ -27,6 +27,7 @@ _SIGNATURES = (
     (b"\x89PNG", "an image"),
     (b"\xff\xd8\xff", "an image"),
 )
+_GUESS = "cp1252"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _UNDECODED_RUN = re.compile("[\udc80-\udcff]{4,}")
 
@@ -58,6 +59,13 @@ def open_text(path: Path | str) -> TextIO:
         file.close()
         raise
     return io.TextIOWrapper(file, encoding=encoding, newline="")
+
+
+def encoding_doubt(file: TextIO) -> str | None:
+    """For a file from `open_text`. Any 8-bit encoding passes for Windows-1252, so that one is a guess."""
+    if file.encoding != _GUESS:
+        return None
+    return "it is not UTF-8, and is read as Windows-1252. If it is in another encoding, save it as UTF-8."
 
 
 def describe_size(size: int) -> str:
@@ -125,9 +133,9 @@ def _utf8_or_windows(file: BinaryIO, name: str) -> str:
         raise InputError(
             f"{name}:{first_line}: the text is not UTF-8, UTF-16 or Windows-1252. Save the file as UTF-8."
         )
-    for _ in _pieces(file, name, "cp1252"):
+    for _ in _pieces(file, name, _GUESS):
         pass
-    return "cp1252"
+    return _GUESS
 
 
 def _pieces(file: BinaryIO, name: str, encoding: str, errors: str = "strict") -> Iterator[tuple[int, str]]:

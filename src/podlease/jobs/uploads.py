@@ -1,8 +1,10 @@
 """Which files a job's `files` sends to the pod, and under what names."""
 
 import os
+import re
 import stat
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -73,6 +75,33 @@ def list_uploads(job_file: JobFile) -> Uploads:
     uploads = walk.uploads
     uploads.skipped -= {_name_in(walk.top, path) + "/" * path.is_dir() for path in named.values()}
     return uploads
+
+
+def unsent(job_file: JobFile, uploads: Uploads) -> Iterator[str]:
+    """A warning for each path in `setup` or `run` that is here, and will not be on the pod.
+
+    Not an error: the command may well make or download a file of that name.
+    """
+    for key, command in (("setup", job_file.spec.setup), ("run", job_file.spec.run)):
+        words = command if isinstance(command, list) else re.split(r"""[\s;&|<>()='"]+""", command or "")
+        for word in dict.fromkeys(words):
+            name, path = os.path.normpath(word), job_file.folder / word
+            if (
+                name in uploads.files
+                or name in uploads.folders
+                or name.startswith("/")
+                or not name.strip("./")
+            ):
+                continue
+            # A plain word, such as `test`, is a folder's name too often by chance.
+            if os.path.isfile(path) or ("/" in word and os.path.isdir(path)):  # noqa: PTH112, PTH113 (never raise)
+                if is_dotenv(path.name):
+                    fix = "Name its variables under `secrets`"
+                elif name.startswith("../"):
+                    fix = f"List it under `files`, and call it {_tidy(path).name}"
+                else:
+                    fix = "If the job needs it, list it under `files`"
+                yield f"{job_file.where(key)}: `{key}` names {word}, which will not be on the pod. {fix}."
 
 
 def _missing_hint(path: Path, folder: Path) -> str:

@@ -1,6 +1,7 @@
 """What a job asks of a pod: its `gpu:` block, its model and its image, compiled to constraints."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
@@ -148,8 +149,15 @@ def check_names(demand: Demand, offers: Iterable[Offer]) -> None:
         if not find_types(name, catalog):
             keys = ("gpu", "type") if demand.types_from == "job" else ("tier",)
             nearest = ", ".join(nearest_types(name, catalog))
+            if re.fullmatch(r"\d\d?|\d\d? ?[x×*] ?\w.*|.+(?::| ?[x×*] ?)\d\d?", name, re.IGNORECASE):
+                raise DemandError(
+                    f"unknown GPU type {name!r}. Give the number apart, as in gpu: {{type: H100, count: 2}}.",
+                    *keys,
+                )
+            whose = "" if demand.types_from == "job" else " in the tier's row (`podlease tiers`)"
             raise DemandError(
-                f"unknown GPU type {name!r}. The nearest are: {nearest}. `podlease offers` lists them all.",
+                f"unknown GPU type {name!r}{whose}. The nearest are: {nearest}. "
+                "`podlease offers` lists them all.",
                 *keys,
             )
 
@@ -218,7 +226,7 @@ def _written(constraints: str | None) -> list[Requirement]:
 def _model(needs: ModelNeeds | None, *, cuda: bool) -> Iterator[Requirement]:
     if needs and needs.memory_gib:
         size = math.ceil(needs.memory_gib * 10) / 10
-        yield _at_least(names.REAL_MEMORY, size, f"has {{}} GiB; the model needs {size:g}")
+        yield _at_least(names.REAL_MEMORY, size, f"has {{}} GiB; the model needs {needs.memory_gib:.1f}")
     if not cuda:
         return
     level = names.highest(VLLM_CAPABILITY, needs.compute_capability if needs else None)

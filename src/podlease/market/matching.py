@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podlease.market.constraints import Comparison, Filter, comparisons, conjuncts, parse
-from podlease.market.properties import canonical, read_properties, short_name
+from podlease.market.properties import canonical, likely_meant, read_properties, short_name
 from podlease.market.values import compare
 
 
@@ -62,7 +62,10 @@ class Failure:
             f"{short_name(name)} is {'not given' if value is None else _shown(value)}"
             for name, value in self.offered.items()
         ]
-        return f"{self.constraint}: {', '.join(values) or 'never true'}"
+        missing = (name for name, value in self.offered.items() if value is None)
+        meant = next(filter(None, map(likely_meant, missing)), None)
+        hint = f". Did you mean {meant}?" if meant else ""
+        return f"{self.constraint}: {', '.join(values) or 'never true'}{hint}"
 
 
 def failures(constraints: str, flat: Mapping[str, Any]) -> list[Failure]:

@@ -1,5 +1,6 @@
 """Property names, and the reading of properties as providers publish them."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -52,6 +53,17 @@ def describes_gpu(name: str) -> bool:
 
 def short_name(name: str) -> str:
     return canonical(name).removeprefix(f"{GPU_NODE}.").removeprefix("podlease.inf.")
+
+
+def likely_meant(name: str) -> str | None:
+    """The GAP-35 property that a name stands for, if it is one cut short or misspelt."""
+    if canonical(name) in GAP_35:
+        return None
+    tail = name.lower().rpartition("gpu.")[2]
+    known = {short_name(each): each for each in (MEMORY, *GAP_35)}
+    parts = [each for each in known if f".{tail}." in f".{each}."]
+    close = parts or difflib.get_close_matches(tail[:100], known, 1, 0.85)
+    return known[close[0]] if close else None
 
 
 def read_properties(properties: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from podlease.jobs.batch_input.delimited import read_delimited
 from podlease.jobs.batch_input.json_rows import read_json_array, read_json_lines
 from podlease.jobs.batch_input.reading import Reading, Rows
 from podlease.jobs.spec import BatchSpec
-from podlease.jobs.text import open_text
+from podlease.jobs.text import encoding_doubt, open_text
 
 _UNREADABLE = {
     b"\xd0\xcf\x11\xe0": "it is an old .xls workbook, or has a password. Save it as plain .xlsx or CSV",
@@ -112,6 +112,8 @@ def _open(reading: Reading, stack: ExitStack) -> tuple[Kind, Rows]:
 
         return "table", read_parquet(reading)
     text_file = stack.enter_context(open_text(path))
+    if doubt := encoding_doubt(text_file):
+        reading.note(doubt)
     text = text_file.read(4096).lstrip()
     text_file.seek(0)
     if text.startswith("```"):

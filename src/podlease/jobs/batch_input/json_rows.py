@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any, TextIO
 
+from podlease.engines.batch.questions import is_conversation
 from podlease.errors import InputError
 from podlease.jobs.batch_input.reading import MAX_DEPTH, MAX_ROW_CHARACTERS, Reading, Rows
 
@@ -31,6 +32,7 @@ DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: N
 
 
 def read_json_lines(reading: Reading, file: TextIO) -> Rows:
+    count, value = 0, None
     for number, line in enumerate(reading.lines(file), 1):
         # Files that were joined end to end each bring their own byte-order mark.
         text = line.lstrip("\ufeff").rstrip()
@@ -45,7 +47,27 @@ def read_json_lines(reading: Reading, file: TextIO) -> Rows:
             raise reading.error(place, f"{problem}. {advice}") from None
         except (ValueError, RecursionError) as error:
             raise _unreadable(place, error, reading) from None
+        count += 1
         yield place, _row(value, place, reading)
+    if count == 1 and reading.path.suffix.lower() not in (".jsonl", ".ndjson") and _holds_columns(value):
+        raise reading.error(
+            None,
+            "it holds whole columns, and would be asked as one row. Save an array of rows: with pandas, "
+            'to_json(orient="records"). If it is meant as one row, put it in [ ]',
+        )
+
+
+def _holds_columns(value: object) -> bool:
+    """As pandas saves a table by default, `{"text": {"0": ..., "1": ...}}`, or the same with lists."""
+    if not isinstance(value, dict) or any(map(is_conversation, value.values())):
+        return False
+    shapes = {
+        tuple(cells) if isinstance(cells, dict) else len(cells) if isinstance(cells, list) else None
+        for cells in value.values()
+    }
+    shape = shapes.pop() if len(shapes) == 1 else None
+    # A lone nested object is a row's own, unless it is keyed by row numbers.
+    return (len(value) > 1 or all(map(str.isdecimal, shape))) if isinstance(shape, tuple) else bool(shape)
 
 
 def read_json_array(reading: Reading, file: TextIO) -> Rows:

@@ -25,7 +25,7 @@ class Reading:
     # The template's fields. With none, the `prompt` or `messages` column is what is looked for.
     fields: list[str]
     columns: list[str] = field(default_factory=list)
-    # Choices made on the user's behalf, which the job's log repeats.
+    # Choices made on the user's behalf, which are shown before renting, and again in the job's log.
     notes: list[str] = field(default_factory=list)
 
     def error(self, place: str | None, problem: str) -> InputError:
@@ -48,10 +48,12 @@ class Reading:
         shown = ", ".join(repr(column[:60]) for column in list(known.values())[:20]) or "none"
         nearest = [known[near] for near in difflib.get_close_matches(fold(name), known, 1)]
         if not self.fields:
-            example = (nearest or ["text", *known.values()])[-1][:60]
+            likely = [known[name] for name in ("text", "question", "input", "content") if name in known]
+            example = [*nearest, *likely, *reversed(known.values()), "text"][0][:60]
             problem = (
                 f"there is no `prompt` or `messages` column. Its columns: {shown}. "
-                f'Name one in the job file, as in prompt: "Summarize: {{{example}}}"'
+                f'Name one in the job file, as in prompt: "Summarize: {{{example}}}". '
+                "A plain list of prompts needs a first line that says: prompt"
             )
             return self.error(place, problem)
         advice = f"Did you mean {{{nearest[0]}}}?" if nearest else "To send braces as they are, double them."
