@@ -15,6 +15,9 @@ x-settings: &settings
   PODLEASE_DATABASE_URL: postgresql://podlease:${POSTGRES_PASSWORD:?set it in deploy/.env}@postgres/podlease
   TEMPORAL_ADDRESS: temporal:7233
   RUNPOD_API_KEY: ${RUNPOD_API_KEY:-}
+  PODLEASE_MAX_PODS: ${PODLEASE_MAX_PODS:-}
+  PODLEASE_MAX_USD_PER_HOUR: ${PODLEASE_MAX_USD_PER_HOUR:-}
+  PODLEASE_WEBHOOK_URL: ${PODLEASE_WEBHOOK_URL:-}
   # Rented pods can't reach this default: give MinIO a public address, or name another bucket.
   MINIO_ENDPOINT: ${MINIO_ENDPOINT:-http://minio:9000}
   MINIO_ACCESS_KEY: ${MINIO_ACCESS_KEY:-podlease}
