@@ -7,7 +7,6 @@ import os
 import pwd
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import tempfile
@@ -22,6 +21,8 @@ from support.models import shared_cache
 from podlease.programs import ensure_program
 
 _QUICK = ("fsync=off", "full_page_writes=off", "shared_buffers=32MB", "unix_socket_directories=")
+# Ends the server when this process's pipe closes, so that a test run that is killed leaves none behind.
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill -QUIT $$) & exec "$@"'
 
 
 @dataclass
@@ -74,14 +75,17 @@ def running_postgres():
             command += [word for setting in _QUICK for word in ("-c", setting)]
             with (
                 (scratch / "log").open("w") as log,
-                subprocess.Popen(command, stdout=log, stderr=log, **options) as server,
+                subprocess.Popen(
+                    ["/bin/sh", "-c", _TETHER, "sh", *command],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    **options,
+                ) as server,
             ):
-                try:
-                    if _becomes_ready(postgres, server):
-                        yield postgres
-                        return
-                finally:
-                    server.send_signal(signal.SIGQUIT)
+                if _becomes_ready(postgres, server):
+                    yield postgres
+                    return
         raise RuntimeError(f"PostgreSQL did not start: {(scratch / 'log').read_text()}")
 
 

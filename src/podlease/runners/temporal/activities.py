@@ -21,6 +21,7 @@ from podlease.errors import (
     InputError,
     JobError,
     NetworkError,
+    NotFoundError,
     PodRestartedError,
     SupersededError,
 )
@@ -31,12 +32,13 @@ from podlease.messages import Result
 from podlease.providers.ledger import UNANSWERED
 from podlease.runners import logs
 from podlease.runners.temporal.attempt import Attempt, cancelled
+from podlease.runners.temporal.connection import workflow_id
 from podlease.runners.temporal.rescue import check_account, report_unconfirmed
 from podlease.runners.temporal.vault import Vault
 from podlease.runners.temporal.workflow import Answer, Call
+from podlease.store.records import JobRecord
 from podlease.store.room import NoRoomError
 from podlease.store.shared import Shared
-from podlease.world import monotonic
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ STEPS = ("plan", *_STOPPABLE, "collect", "salvage", "may_swap", *_ENDINGS)
 # How long a step waits for the database or the storage to come back. An ending waits for ever.
 PATIENCE_SECONDS = 1800
 _SALVAGE_PATIENCE_SECONDS = 60
-# An attempt that ran for this long was going well, so its outage is a new one.
+# After this long without a failure things were going well, so the next outage is a new one.
 _GOING_WELL_SECONDS = 300
 _MAX_UNANSWERED = 3
 _REFERENCE = re.compile(r"\[message (\d+)\]")
@@ -75,16 +77,15 @@ class JobActivities:
     async def _outcome(
         self, name: str, call: Call, hidden: contextlib.ExitStack
     ) -> Answer | ApplicationError:
-        began = monotonic()
         try:
+            if (job := self._job_under_way(call.job_id)) is None:
+                return _final("SupersededError", "The job has ended.")
             try:
-                answer = await self._attempt(name, call, hidden)
+                answer = await self._attempt(name, call, job, hidden)
                 return replace(answer, result=self._folded(call.job_id, answer.result))
             except FaultError as fault:
                 return self._failure(call.job_id, name, fault)
             except SupersededError as error:
-                if self._store.job(call.job_id).ended:
-                    return _final("SupersededError", "The job has ended.")
                 log.info("Leaving the job to another attempt: %s", error, extra={"step": name})
                 return _again("WalkedAway", "The job was left to another attempt.", after=0.1)
         except NoRoomError as full:
@@ -93,15 +94,21 @@ class JobActivities:
             return _final("PodRestartedError", "The pod restarted without its disk.")
         except (NetworkError, InputError) as error:  # another worker's settings may be right
             log.warning("Waiting to try again: %s", error, extra={"step": name})
-            return self._wait_out(name, call.job_id, error, fresh=monotonic() - began > _GOING_WELL_SECONDS)
+            return self._wait_out(name, call.job_id, error)
         except Exception as error:
             log.exception("The step failed", extra={"step": name})
             return _final("InternalError", f"{type(error).__name__}. The worker's log has the rest.")
 
-    async def _attempt(self, name: str, call: Call, hidden: contextlib.ExitStack) -> Answer:
-        info, job = activity.info(), self._store.job(call.job_id)
-        if job.ended:
-            raise SupersededError
+    def _job_under_way(self, job_id: int) -> JobRecord | None:
+        """A database that was restored from a backup may lack this workflow's job, or have another by its id."""
+        try:
+            job = self._store.job(job_id)
+        except NotFoundError:
+            return None
+        return None if job.ended or workflow_id(job) != activity.info().workflow_id else job
+
+    async def _attempt(self, name: str, call: Call, job: JobRecord, hidden: contextlib.ExitStack) -> Answer:
+        info = activity.info()
         if name in _STOPPABLE and job.cancel_asked_at is not None:
             raise cancelled()
         # A worker that can't do the step must not take the job.
@@ -162,12 +169,11 @@ class JobActivities:
             report_unconfirmed(self._context, call.job_id, unanswered_too=call.final)
         return confirmed
 
-    def _wait_out(
-        self, name: str, job_id: int, error: Exception, *, fresh: bool
-    ) -> Answer | ApplicationError:
-        now, earlier = self._store.now(), activity.info().heartbeat_details
-        since = now if fresh or not earlier else earlier[0]
-        activity.heartbeat(since)  # the next attempt is given this
+    def _wait_out(self, name: str, job_id: int, error: Exception) -> Answer | ApplicationError:
+        now = self._store.now()
+        since, last = activity.info().heartbeat_details or (now, now)
+        since = now if now - last > _GOING_WELL_SECONDS else since
+        activity.heartbeat(since, now)  # every later attempt is given these
         patience = _SALVAGE_PATIENCE_SECONDS if name == "salvage" else PATIENCE_SECONDS
         if name not in _ENDINGS and now - since >= patience:
             if name == "salvage":

@@ -40,6 +40,11 @@ class TemporalError(NetworkError):
     """Temporal gave no usable answer, which says nothing about any workflow."""
 
 
+def workflow_id(job: JobRecord) -> str:
+    # With the key, since a database restored from a backup gives its ids out again.
+    return f"podlease-j{job.id}-{job.key}"
+
+
 class Temporal:
     """Connects when first used, and again after a failure."""
 
@@ -49,10 +54,6 @@ class Temporal:
         self.task_queue = f"podlease-{self._shared.installation_id()}"
         self.schedule_id = f"{self.task_queue}-reaper"
         self._client: Client | None = None
-
-    def workflow_id(self, job: JobRecord) -> str:
-        # With the key, since a database restored from a backup gives its ids out again.
-        return f"podlease-j{job.id}-{job.key}"
 
     @contextlib.asynccontextmanager
     async def calling(self) -> AsyncIterator[Client]:
@@ -79,7 +80,7 @@ class Temporal:
                 await client.start_workflow(
                     JobWorkflow.run,
                     JobInput.of(job_id, self._store.brief(job_id).params),
-                    id=self.workflow_id(job),
+                    id=workflow_id(job),
                     task_queue=self.task_queue,
                     task_timeout=_TASK_TIMEOUT,
                     id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
@@ -94,7 +95,7 @@ class Temporal:
         """None if Temporal says that it has no such workflow."""
         async with self.calling() as client:
             try:
-                return (await client.get_workflow_handle(self.workflow_id(job)).describe()).status
+                return (await client.get_workflow_handle(workflow_id(job)).describe()).status
             except RPCError as error:
                 if error.status != RPCStatusCode.NOT_FOUND:
                     raise

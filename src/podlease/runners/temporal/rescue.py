@@ -1,4 +1,4 @@
-"""Jobs that their workflow will not end: it is gone, or Temporal is down and the job was cancelled."""
+"""Jobs that their workflow will not end: it is gone, or the job was cancelled and nothing runs it."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ from temporalio.client import WorkflowExecutionStatus
 
 from podlease.errors import InputError, PodleaseError, SupersededError
 from podlease.lifecycle.context import Context
-from podlease.lifecycle.reaper import settle, sweep
+from podlease.lifecycle.reaper import is_driven, settle, sweep
 from podlease.lifecycle.story import CANCELLED
 from podlease.messages import Result
 from podlease.runners import logs
@@ -30,7 +30,7 @@ _ENDINGS = {
     WorkflowExecutionStatus.CANCELED: CANCELLED,
 }
 _BROKEN = Result("internal_error", "The job's workflow ended without closing the job.")
-# How long a workflow has to act on a cancel, before anyone asks whether Temporal is down.
+# How long a workflow has to act on a cancel, before anyone asks whether it can.
 _NOTICE_SECONDS = 3
 # How long a job is left to a process that has begun to end it.
 _SETTLING_SECONDS = 120
@@ -62,8 +62,8 @@ class Rescue:
                     if job.runner == "temporal" and (result := await self._ending(job)) is not None:
                         group.create_task(self._settle(job, result))
 
-    async def cancel_without_temporal(self, *, has_local_pods: bool) -> None:
-        """A cancel is meant to stop the bill, so it can't wait for Temporal to come back."""
+    async def cancel_unheard(self, *, has_local_pods: bool) -> None:
+        """A cancel is meant to stop the bill, so it can't wait for Temporal, or a worker, to come back."""
         now = self._store.now()
         jobs = [
             job
@@ -72,10 +72,10 @@ class Rescue:
             and (has_local_pods or self._context.provider(job.provider).rents)
         ]
         if jobs:
-            try:
+            with contextlib.suppress(TemporalError):
                 await self._temporal.check()
-            except TemporalError:
-                await asyncio.gather(*(self._settle(job, CANCELLED) for job in jobs))
+                jobs = [job for job in jobs if not is_driven(job, now)]
+            await asyncio.gather(*(self._settle(job, CANCELLED) for job in jobs))
 
     async def _ending(self, job: JobRecord) -> Result | None:
         status = await self._temporal.status(job)

@@ -20,9 +20,7 @@ log = logging.getLogger(__name__)
 
 @contextlib.asynccontextmanager
 async def upkeep(context: Context, temporal: Temporal, *, has_local_pods: bool) -> AsyncIterator[None]:
-    cancel = functools.partial(
-        Rescue(context, temporal).cancel_without_temporal, has_local_pods=has_local_pods
-    )
+    cancel = functools.partial(Rescue(context, temporal).cancel_unheard, has_local_pods=has_local_pods)
     async with contextlib.AsyncExitStack() as stack:
         chores: list[Callable[[], Awaitable[None]]] = [temporal.start_stored, cancel]
         if (url := context.settings.webhook_url) is not None:

@@ -6,13 +6,14 @@ import logging
 from datetime import timedelta
 from typing import NoReturn
 
-from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from temporalio.worker import Worker
 
 from podlease.errors import InputError
 from podlease.lifecycle.context import Context
 from podlease.runners import logs
 from podlease.runners.temporal.activities import JobActivities
 from podlease.runners.temporal.connection import Temporal
+from podlease.runners.temporal.eviction import EvictingRunner
 from podlease.runners.temporal.rescue import Rescue
 from podlease.runners.temporal.upkeep import beside, every, upkeep
 from podlease.runners.temporal.vault import Vault
@@ -54,13 +55,13 @@ async def work(context: Context, temporal: Temporal, vault: Vault) -> NoReturn:
 
 
 async def _shift(context: Context, temporal: Temporal, vault: Vault) -> None:
+    runner = EvictingRunner()
     worker = Worker(
         await temporal.check(),
         task_queue=temporal.task_queue,
         workflows=[JobWorkflow, ReapWorkflow],
         activities=[*JobActivities(context, vault).definitions(), Rescue(context, temporal).reap_activity],
-        # The sandbox would import podlease anew for each job. Replayed histories guard determinism instead.
-        workflow_runner=UnsandboxedWorkflowRunner(),
+        unsandboxed_workflow_runner=runner,
         max_concurrent_activities=_SLOTS,
         # An activity hears of a cancel only in the answer to a heartbeat.
         max_heartbeat_throttle_interval=timedelta(seconds=1),
@@ -74,10 +75,10 @@ async def _shift(context: Context, temporal: Temporal, vault: Vault) -> None:
         async with beside(every(30, temporal.schedule_reaper)):
             await asyncio.shield(running)
     finally:
-        await uninterrupted(_stop(worker, running))
+        await uninterrupted(_stop(worker, running, runner))
 
 
-async def _stop(worker: Worker, running: asyncio.Task[None]) -> None:
+async def _stop(worker: Worker, running: asyncio.Task[None], runner: EvictingRunner) -> None:
     # A shutdown reports to Temporal, and would wait for as long as that is down.
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_GRACE_SECONDS + 4):
@@ -85,3 +86,4 @@ async def _stop(worker: Worker, running: asyncio.Task[None]) -> None:
                 await worker.shutdown()
                 await asyncio.wait([running])
     running.cancel()
+    await asyncio.to_thread(runner.evict_all)
