@@ -9,10 +9,12 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 from support.server import TOKEN, idle_server
+from typer.testing import CliRunner
 
 from podlease import Client, InputError, NetworkError, NotFoundError
 from podlease.backends.direct import open_direct
 from podlease.backends.remote import open_remote
+from podlease.cli import app
 from podlease.errors import MissingRoutingError
 from podlease.jobs.file import JobFile, load_job_file
 from podlease.settings import Settings
@@ -69,6 +71,33 @@ async def test_the_servers_refusal_names_the_line_of_the_users_file(api, tmp_pat
         await backend.delete_routing("small")
         with pytest.raises(MissingRoutingError, match="tier small"):
             await backend.plan(load_job_file("job.yaml"))
+
+
+def test_the_commands_read_and_change_the_servers_state(api, tmp_path, monkeypatch):
+    monkeypatch.setenv("PODLEASE_URL", api.url)
+    monkeypatch.setenv("PODLEASE_TOKEN", TOKEN)
+
+    def command(line):
+        ran = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+        assert ran.exit_code == 0, ran.output
+        return json.loads(ran.stdout) if "--json" in line else ran.stdout
+
+    (tmp_path / "job.yaml").write_text("run: x\nname: far\n")
+    assert "L40S" in command("plan job.yaml") and "H200" in command("offers")
+    assert [command("run job.yaml --detach --yes --json")["id"] for _ in range(2)] == [1, 2]
+    api.store.add_event(1, "log", source="engine", text="hello\n")
+    api.complete(1, {"a.txt": b"made there"})
+    assert command("cancel 2 --json")["status"] == "cancelled"
+    assert [(job["id"], job["name"]) for job in command("jobs --json")] == [(2, "far"), (1, "far")]
+    assert command("status 1 --json")["artifacts"] == api.http.get("/api/jobs/1/artifacts").json()
+    assert command("logs 1") == "hello\n"
+    for name in ("fetch", "attach"):
+        command(f"{name} 1 --out {name}")
+        assert (tmp_path / name / "a.txt").read_text() == "made there"
+    command("tiers set small max_rounds=3")
+    command("tiers delete large")
+    assert [(row.tier, row.max_rounds) for row in api.store.routings()] == [("small", 3), ("medium", 100)]
+    assert not (tmp_path / "client" / "podlease.db").exists()
 
 
 def test_mistakes_in_the_settings_are_told_plainly(api, hub):

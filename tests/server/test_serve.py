@@ -14,7 +14,7 @@ from podlease.server.listening import listen
 from podlease.testing import serve
 
 SECRET = "value-of-the-jobs-secret"
-WAITS = "echo waiting; while [ ! -e go ]; do sleep 0.1; done"
+WAITS = "echo waiting; sleep 280"
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,8 @@ def newest(server, started):
 def test_a_job_outlives_a_killed_and_a_stopped_server_on_its_one_pod(server, rentals, cli, client):
     (cli.folder / "input.txt").write_text("sent along\n")
     out = "$PODLEASE_OUTPUT_DIR"
-    run = f"echo run >> {out}/runs; echo $KEY; {WAITS}; cp input.txt {out}; env > {out}/env"
+    waits = f"echo waiting; until [ -e '{cli.folder}/go' ]; do sleep 0.2; done"
+    run = f"echo run >> {out}/runs; echo $KEY; {waits}; cp input.txt {out}; env > {out}/env"
     rented = len(rentals.history)
     running = cli.start(
         *("run", cli.job(run=run, files=["input.txt"], secrets=["KEY"]), "--out", "out", "--json"),
@@ -60,7 +61,8 @@ def test_a_job_outlives_a_killed_and_a_stopped_server_on_its_one_pod(server, ren
     logs.append(server.stop().err)
     assert len(rentals.pods) == 1
     server.start()
-    assert client.exec(job_id, ["sh", "-c", "touch go; cat input.txt"]) == "sent along\n"
+    assert client.exec(job_id, ["cat", "input.txt"]) == "sent along\n"
+    (cli.folder / "go").touch()
 
     job = running.result().json
     assert (job["status"], len(job["pods"]), job["pods"][0]["state"]) == ("completed", 1, "gone")

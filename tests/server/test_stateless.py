@@ -12,7 +12,7 @@ from support.temporal import shared_temporal
 from podlease.testing import serve
 
 RUN = """
-echo run >> $PODLEASE_OUTPUT_DIR/runs; echo waiting; while [ ! -e go ]; do sleep 0.1; done
+echo run >> $PODLEASE_OUTPUT_DIR/runs; echo waiting; until [ -e "$GATE" ]; do sleep 0.2; done
 echo $(cat input.txt) ${#KEY} > $PODLEASE_OUTPUT_DIR/result
 """
 
@@ -40,6 +40,7 @@ def test_jobs_outlive_their_front_and_a_worker(tmp_path, hub):
         front = stack.enter_context(Server(tmp_path / "front", env))
         upload = front.http.post("/api/uploads", content=tar_of({"input.txt": b"uploaded"})).json()["id"]
         job = {"run": RUN, "upload": upload, "secrets": {"KEY": "twelve-chars"}}
+        job["env"] = {"GATE": str(tmp_path / "gate")}
 
         def submit(key):
             return front.http.post("/api/jobs", json=job, headers={"Idempotency-Key": key})
@@ -53,8 +54,8 @@ def test_jobs_outlive_their_front_and_a_worker(tmp_path, hub):
         front.prints(2, "waiting")
         first.kill()
 
-        for job_id in (1, 2):
-            front.http.post(f"/api/jobs/{job_id}/exec", json={"command": "touch go"})
+        assert "uploaded" in front.http.post("/api/jobs/1/exec", json={"command": "cat input.txt"}).text
+        (tmp_path / "gate").touch()
         for job_id in (1, 2):
             assert front.ended(job_id)["status"] == "completed"
             files = [

@@ -29,6 +29,7 @@ _FILE: dict[str, Any] = {"content": {OCTETS: {"schema": {"type": "string", "form
 _LISTINGS_KEPT = 4
 
 JobId = Annotated[int, Path(examples=[1])]
+Name = Annotated[str, Path(examples=["report.html"])]
 
 
 class _AnyName(PathConvertor):
@@ -113,7 +114,7 @@ def list_artifacts(job_id: JobId, state: State) -> list[Artifact]:
     response_class=Response,
     responses={200: _FILE, 206: {**_FILE, "description": "The range asked for"}, **documented(404, 416)},
 )
-async def download_an_artifact(job_id: JobId, path: str, request: Request, state: State) -> Response:
+async def download_an_artifact(job_id: JobId, path: Name, request: Request, state: State) -> Response:
     """Takes `Range` and `If-Range`. The `ETag` is the file's SHA-256."""
     artifact = (await _listing(state, job_id)).get(path)
     if artifact is None:

@@ -17,6 +17,10 @@ from podlease.server.order import Extras, PlanExtras
 
 _POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
 _SECRETS = {"type": "object", "additionalProperties": {"type": SCALAR}, "writeOnly": True}
+_EXAMPLES = [
+    {"run": "echo hi"},
+    {"tier": "small", "simulate": {"document_text": "Buses will be free.", "goal": "Will the town agree?"}},
+]
 
 
 def publish(app: FastAPI) -> None:
@@ -52,7 +56,7 @@ def _document(app: FastAPI) -> dict[str, Any]:
     }
     for name, extras in (("JobRequest", "Extras"), ("PlanRequest", "PlanExtras")):
         properties = job["properties"] | secrets | schemas.pop(extras)["properties"]
-        schemas[name] = {**job, "title": name, "properties": properties}
+        schemas[name] = {**job, "title": name, "properties": properties, "examples": _EXAMPLES}
     for path, methods in found["paths"].items():
         for operation in methods.values():
             operation["security"] = [{"bearer": []}] if path.startswith("/api") else []
