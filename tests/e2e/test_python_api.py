@@ -58,10 +58,11 @@ def test_a_failed_job_is_returned_and_bad_input_is_raised():
         podlease.run({"rn": "true"})
 
 
-def test_a_job_with_a_hold_can_be_left_and_picked_up(counter):
+def test_a_job_with_a_hold_can_be_left_and_picked_up(cli, counter):
     client = podlease.Client()
     job = client.submit(counter.job(pause_at=1, hold="5m"))
     assert not job.ended and client.exec(job.id, ["echo", "$HOME"]) == "$HOME\n"
+    assert f"Nothing is following job {job.id}" in cli("logs", job.id).err
     counter.open_gate()
     assert [artifact.path for artifact in client.attach(job.id).artifacts] == ALL_ROUNDS
     assert counter.starts == [0] and [each.id for each in client.jobs()] == [job.id]

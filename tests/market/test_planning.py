@@ -94,6 +94,12 @@ def test_a_folder_that_can_not_take_the_artifacts_is_found_first():
     assert "can't be written in" in refusal("run", "job.yaml", "--out", "/proc/out")
 
 
+def test_a_folder_that_is_in_use_is_mentioned_before_run_asks(monkeypatch):
+    monkeypatch.setattr(running, "on_terminal", lambda: True)
+    assert ". is not empty" in run("run", "job.yaml", "--out", ".", typed="n\n").stderr
+    assert "is not empty" not in run("run", "job.yaml", "--out", "new", typed="n\n").stderr
+
+
 def test_a_tier_row_is_told_what_it_lacks_and_what_is_unknown():
     assert "The nearest are: NVIDIA H100" in run("tiers", "set", "small", "gpu_type=H1000").stderr
     assert "'H1000' in the tier's row" in refusal("plan", "job.yaml")

@@ -265,3 +265,13 @@ def test_the_commands_push_and_list(weights):
 def test_push_names_what_is_wrong_with_a_model(weights, model, said):
     with pytest.raises(InputError, match=said):
         weights("push", model)
+
+
+async def test_weights_that_only_the_index_names_are_mirrored_too(bucket, hub, cache):
+    index = json.dumps({"weight_map": dict(zip("abc", [*SHARDS, "mtp.safetensors"], strict=True))}).encode()
+    files = FILES | {"model.safetensors.index.json": index, "mtp.safetensors": b"a draft head"}
+    hub.models[MODEL] = files | {"spare.safetensors": b"in no index"}
+    source = HubModel(MODEL, None, cache, endpoint=hub.endpoint)
+    await push(bucket, source)
+    assert await digests(bucket) == digests_of(files)
+    assert source.cached() == source.snapshot(COMMIT)

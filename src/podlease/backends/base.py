@@ -33,8 +33,8 @@ class Backend(Protocol):
 
     async def job(self, job_id: int) -> Job: ...
 
-    async def refresh(self, job_id: int) -> None:
-        """If nobody drives the job, record what has become of it."""
+    async def refresh(self, job_id: int) -> str | None:
+        """If nobody drives the job, record what has become of it. If it goes on unseen, gives a note on that."""
 
     async def jobs(
         self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50

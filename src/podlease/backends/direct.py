@@ -73,7 +73,8 @@ class DirectBackend:
         if job.runner != "direct" and not job.ended:
             raise InputError(f"Job {job_id} is run by a server's workers. Set PODLEASE_URL to that server.")
         if job.ended:
-            return await self.refresh(job_id)
+            await self.refresh(job_id)
+            return
         provider, environ = self.context.provider(job.provider), environment()
         await self._check_account(job)
         secrets = {
@@ -87,18 +88,24 @@ class DirectBackend:
         finally:
             sweeping.cancel()
             await asyncio.wait([sweeping])
-        return None
 
     async def job(self, job_id: int) -> Job:
         return job_view(self._store, job_id)
 
-    async def refresh(self, job_id: int) -> None:
+    async def refresh(self, job_id: int) -> str | None:
         job = self._store.job(job_id)
         unclosed = any(lease.state != "closed" for lease in self._store.leases(job_id))
         if unclosed if job.ended else not is_driven(job, self._store.now()):
             with contextlib.suppress(PodleaseError, TimeoutError):  # such as for want of the provider's key
                 async with asyncio.timeout(_SWEEP_SECONDS):
                     await sweep_quietly(self.context, self.context.provider(job.provider), only_job=job_id)
+        job = self._store.job(job_id)
+        if job.ended or job.runner != "direct" or is_driven(job, self._store.now()):
+            return None
+        return (
+            f"Nothing is following job {job_id}, so its state and log are as they were last seen. "
+            f"`podlease attach {job_id}` picks it up."
+        )
 
     async def jobs(
         self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50
@@ -112,7 +119,8 @@ class DirectBackend:
 
     async def cancel(self, job_id: int) -> None:
         if self._store.job(job_id).ended:
-            return await self.refresh(job_id)
+            await self.refresh(job_id)
+            return
         self._store.update_job(job_id, None, cancel_asked_at=self._store.now())
         asked = monotonic()
         while not (job := self._store.job(job_id)).ended:
@@ -123,7 +131,6 @@ class DirectBackend:
                 with contextlib.suppress(SupersededError):
                     await drive(self.context, job_id, {})
             await asyncio.sleep(0.1)
-        return None
 
     def exec(self, job_id: int, command: str | list[str]) -> AsyncIterator[CommandOutput]:
         return queries.run_on_pod(self.context, job_id, command)

@@ -14,6 +14,7 @@ from podlease.jobs.job import ENDED, Event, Job
 from podlease.storage.export import export
 
 _POLL_SECONDS = 0.2
+_POLLS_A_REFRESH = 150
 LOG_KINDS = ("log", "notice")
 
 
@@ -50,6 +51,7 @@ async def stream(
     backend: Backend, job_id: int, kinds: Collection[str], *, follow: bool
 ) -> AsyncIterator[Event]:
     after, ended = 0, not follow or (await backend.job(job_id)).ended
+    polls = 0
     while True:
         events = await backend.events(job_id, after, kinds=[*kinds, "status"])
         for event in events:
@@ -61,6 +63,9 @@ async def stream(
             if ended:
                 return
             await asyncio.sleep(_POLL_SECONDS)
+            polls += 1
+            if polls % _POLLS_A_REFRESH == 0:  # nobody else may be there to record the job's end
+                await backend.refresh(job_id)
 
 
 async def fetch(backend: Backend, job: Job, out: Path | None, *, replace: bool) -> Path:

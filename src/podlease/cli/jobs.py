@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from podlease.cli.common import AsJson, JobId, plain, print_json, with_backend
+from podlease.cli.common import AsJson, JobId, plain, print_json, say, with_backend
 from podlease.cli.running import Out, Replace
 from podlease.errors import InputError
 
@@ -62,7 +62,7 @@ def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job: its state, its pods and swaps, its cost and its artifacts."""
 
     async def work(backend: "Backend") -> "Job":
-        await backend.refresh(job_id)
+        await _refresh(backend, job_id)
         return await backend.job(job_id)
 
     _print_job(with_backend(work), as_json)
@@ -84,6 +84,7 @@ def logs(
 
     async def work(backend: "Backend") -> None:
         await backend.job(job_id)
+        await _refresh(backend, job_id)
         opening = "["
         async for event in stream(backend, job_id, LOG_KINDS, follow=follow):
             origin, text = event.data.get("source", "podlease"), event.data["text"]
@@ -110,8 +111,14 @@ def cancel(job_id: JobId, as_json: AsJson = False) -> None:
     from podlease.cli.seeing_through import signals_cancel
 
     async def work(backend: "Backend") -> "Job":
-        with signals_cancel():
-            await backend.cancel(job_id)
+        job = await backend.job(job_id)
+        try:
+            with signals_cancel():
+                await backend.cancel(job_id)
+        except InputError as error:
+            if any(pod.state != "gone" and pod.price_per_hour for pod in job.pods):
+                error.add_note(f"The pod of job {job_id} was not released, and may still be billing.")
+            raise
         return await backend.job(job_id)
 
     job = with_backend(work)
@@ -155,6 +162,11 @@ def fetch(job_id: JobId, out: Out = None, yes: Replace = False, as_json: AsJson 
             print(f"Artifacts ({len(job.artifacts):,}): {folder}")
 
     with_backend(work)
+
+
+async def _refresh(backend: "Backend", job_id: int) -> None:
+    if note := await backend.refresh(job_id):
+        say(note)
 
 
 def _print_job(job: "Job", as_json: bool) -> None:

@@ -1,5 +1,6 @@
 """`podlease run` and `podlease attach`."""
 
+import contextlib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,6 +47,9 @@ def run(
     from podlease.cli.seeing_through import see_through
 
     check_out_dir(out)
+    with contextlib.suppress(OSError):
+        if out is not None and not yes and any(out.iterdir()):
+            say(f"{out} is not empty. An artifact replaces a file there only with --yes.")
 
     async def work(backend: "Backend") -> int:
         plan = await backend.plan(job_file, provider=provider, resume=resume, detach=detach)
