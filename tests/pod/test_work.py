@@ -138,3 +138,14 @@ async def test_a_last_checkpoint_that_outlasts_the_grace_does_not_replace_the_wh
     await pod.until(lambda: pod.events("snapshot"))
     await pod.cancel()
     assert pod.held() == {"checkpoint/state": "whole"}
+
+
+@pytest.mark.parametrize("turns", range(3))
+async def test_work_that_ends_just_as_it_reports_progress_does_end(pod, turns):
+    pod.begin("echo started; sleep 600", pulse_seconds=5)
+    await pod.says("started")
+    pod.work._heard("engine", "round=1\n")
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    pod.work.end(Result("cancelled"))
+    await pod.until(lambda: pod.events("finished"))

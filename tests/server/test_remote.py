@@ -184,7 +184,8 @@ def test_an_outage_is_waited_out_for_minutes_and_a_lost_cancel_is_told(api):
                 await driving
         async with remote(api, httpx.MockTransport(answer)) as backend:
             with pytest.raises(NetworkError, match="502"):
-                await asyncio.wait_for(backend.jobs(), 30)  # it has never answered this one
+                async with asyncio.timeout(30):
+                    await backend.jobs()  # it has never answered this one
 
     run_virtual(story)
 

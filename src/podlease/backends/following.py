@@ -36,7 +36,8 @@ async def showing(
             if last and not events:
                 return
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(done.wait(), 0.001 if len(events) > 50 else _POLL_SECONDS)
+                async with asyncio.timeout(0.001 if len(events) > 50 else _POLL_SECONDS):
+                    await done.wait()
 
     # Not in a task group: a fault in showing the job must not cancel it.
     following = asyncio.ensure_future(follow())

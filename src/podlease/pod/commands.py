@@ -38,7 +38,8 @@ class Command:
         if not self._pieces and self._exit_code is None:
             self._changed.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), wait)
+                async with asyncio.timeout(wait):
+                    await self._changed.wait()
         pieces = list(self._pieces)[:64]
         ended = self._exit_code if len(pieces) == len(self._pieces) else None
         return CommandOutput("".join(pieces), self._first + len(pieces), ended)

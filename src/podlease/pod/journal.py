@@ -80,7 +80,8 @@ class Journal:
     async def wait(self, after: int, seconds: float) -> None:
         if after >= self.last:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._grown.wait(), seconds)
+                async with asyncio.timeout(seconds):
+                    await self._grown.wait()
 
     def page(self, after: int) -> tuple[bytes, int]:
         """Events past `after`, one JSON object a line, and the number of the last of them."""

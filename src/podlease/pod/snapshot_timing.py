@@ -33,7 +33,8 @@ class SnapshotTimer:
         taken_at = time.monotonic()
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.progressed.wait(), min(_SETTLED_SECONDS, pulse_seconds))
+                async with asyncio.timeout(min(_SETTLED_SECONDS, pulse_seconds)):
+                    await self.progressed.wait()
             began, at_progress = time.monotonic(), self.progressed.is_set()
             self.progressed.clear()
             before = self._tree

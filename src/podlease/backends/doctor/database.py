@@ -36,7 +36,8 @@ async def look_at_database(url: str, world: World) -> Look:
     # The store's calls block, and `to_thread` would keep the process from ending while one hangs.
     threading.Thread(target=look, daemon=True).start()
     try:
-        return await asyncio.wait_for(asyncio.wrap_future(looked), DATABASE_SECONDS)
+        async with asyncio.timeout(DATABASE_SECONDS):
+            return await asyncio.wrap_future(looked)
     except TimeoutError:
         return Finding.failed(NetworkError(f"No answer in {DATABASE_SECONDS} s"), _MEND), None
     except exc.DBAPIError as error:  # such as a table that this user may not read
