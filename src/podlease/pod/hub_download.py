@@ -59,8 +59,7 @@ class HubModel:
         if not model_files.COMMIT.fullmatch(commit):
             return None
         folder = self.snapshot(commit)
-        served = model_files.files_to_serve(model_files.snapshot_files(folder), mistral_format=mistral_format)
-        return None if model_files.lacking_on_disk(folder, served) else folder
+        return None if model_files.lacking_on_disk(folder, mistral_format=mistral_format) else folder
 
     def listing(self, seconds: float = 20) -> tuple[str, dict[str, int]]:
         """The commit that the revision stands for today, and its files with their sizes."""
@@ -129,12 +128,9 @@ class HubModel:
                 f"{self.name} holds no weights (safetensors, PyTorch or GGUF) to serve.", "job"
             )
         folder = self.download(commit, served, arrived)
-        if index := model_files.index_among(served):
-            with contextlib.suppress(ValueError):  # the model server says what is wrong with a bad index
-                shards = model_files.shards_in((folder / index).read_bytes())
-                self.download(
-                    commit, [*filter(model_files.is_safe_path, shards.intersection(sizes))], arrived
-                )
+        indexed = model_files.indexed_on_disk(folder, served)
+        whole = model_files.files_to_serve(sizes, indexed, mistral_format=mistral_format)
+        self.download(commit, set(whole).difference(served), arrived)
         self.remember(commit)
         return folder
 

@@ -33,10 +33,19 @@ _SHARD = re.compile(r"(?P<stem>.+-)(?P<number>\d{5})(?P<rest>-of-(?P<count>\d{5}
 _QUANTISATIONS = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "Q3_K_M", "F16", "BF16")
 
 
-def files_to_serve(names: Iterable[str], *, mistral_format: bool = False) -> list[str]:
-    """One copy of the weights, with configuration, tokenizer, chat templates and remote code."""
+def files_to_serve(
+    names: Iterable[str], indexed: Collection[str] = (), *, mistral_format: bool = False
+) -> list[str]:
+    """One copy of the weights, with configuration, tokenizer, chat templates and remote code.
+
+    `indexed` is what the weights' index names, once it has been read. That can be more, such as a draft head.
+    """
     safe = sorted(name for name in names if is_safe_path(name))
-    support = [name for name in safe if _SUPPORT.fullmatch(name) and not _LEFTOVER.fullmatch(name)]
+    support = [
+        name
+        for name in safe
+        if name in indexed or (_SUPPORT.fullmatch(name) and not _LEFTOVER.fullmatch(name))
+    ]
     for pattern, *companions in (_MISTRAL, *_FORMATS) if mistral_format else _FORMATS:
         if weights := [name for name in safe if re.fullmatch(pattern, name)]:
             return sorted({*support, *weights, *(name for name in companions if name in safe)})
@@ -138,9 +147,19 @@ def snapshot_files(folder: Path) -> dict[str, int]:
     }
 
 
-def lacking_on_disk(folder: Path, served: Collection[str]) -> list[str]:
+def indexed_on_disk(folder: Path, served: Collection[str]) -> set[str]:
+    """What the index among `served` names. Nothing, if there is none or it is no index."""
     index = index_among(served)
     try:
-        return lacking(served, shards_in((folder / index).read_bytes()) if index else ())
+        return shards_in((folder / index).read_bytes()) if index else set()
     except ValueError:
+        return set()
+
+
+def lacking_on_disk(folder: Path, *, mistral_format: bool = False) -> list[str]:
+    files = snapshot_files(folder)
+    served = files_to_serve(files, mistral_format=mistral_format)
+    indexed = indexed_on_disk(folder, served)
+    if (index := index_among(served)) and not indexed:
         return [f"a readable {index}"]
+    return lacking(files_to_serve(files, indexed, mistral_format=mistral_format), indexed)

@@ -125,7 +125,7 @@ def _plan(hub: HubModel, cache: Path, source: Path | None) -> _Plan:
         folder = source.absolute()
         sizes = model_files.snapshot_files(folder)
         commit = folder.name if model_files.COMMIT.fullmatch(folder.name) else _fingerprint(folder, sizes)
-        if gaps := model_files.lacking_on_disk(folder, model_files.files_to_serve(sizes)):
+        if gaps := model_files.lacking_on_disk(folder):
             raise InputError(f"{folder} does not hold a whole model: it lacks {', '.join(gaps)}.")
     return _plan_files(hub, cache, commit, folder, sizes)
 

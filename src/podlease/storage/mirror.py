@@ -114,8 +114,9 @@ class Tree:
             # Where links were not followed, the content is under its digest alone.
             if name not in stored and (blob := f"blobs/{record.sha256 or record.git_sha1}") in self.objects:
                 sources[name] = blob
-        served = model_files.files_to_serve(sources)
-        expected = model_files.files_to_serve(recorded)
+        indexed = await self._indexed(model_files.files_to_serve(sources), sources)
+        served = model_files.files_to_serve(sources, indexed)
+        expected = model_files.files_to_serve(recorded, indexed)
         if f"digests/{commit}.json" in self.objects and recorded:
             served = [name for name in expected if name in sources]
         else:  # a download by hand may leave out what it has no use for, but not what changes the answers
@@ -123,7 +124,7 @@ class Tree:
                 name for name in expected if name.endswith(".jinja") or name == "tokenizer_config.json"
             ]
         gaps = [name for name in expected if name not in sources]
-        if gaps := gaps or model_files.lacking(served, await self._indexed(served, sources)):
+        if gaps := gaps or model_files.lacking(served, indexed):
             raise MirrorGapError(f"the mirror's copy is partial: it lacks {_some(gaps)}")
 
         files = {}

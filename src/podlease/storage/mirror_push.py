@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -43,17 +43,20 @@ async def _push(bucket: Bucket, hub: HubModel, bars: Bars) -> Pushed:
     if not any(map(model_files.is_weights, served)):
         raise InputError(f"{hub.name} holds no weights (safetensors, PyTorch or GGUF) to serve.")
     tree = await Tree.read(bucket, hub.name)
+    pushed = await tree.pushed(commit)
+    indexed = set(pushed)  # by an earlier push, which has read the index
+    if (index := model_files.index_among(served)) and index not in pushed:
+        await _download(hub, commit, [index], sizes, bars)
+        indexed = model_files.indexed_on_disk(hub.snapshot(commit), served)
+    served = model_files.files_to_serve(sizes, indexed)
     snapshot = f"snapshots/{commit}/"
     records = {
         name: record
-        for name, record in (await tree.pushed(commit)).items()
+        for name, record in pushed.items()
         if name in served and (stored := tree.objects.get(snapshot + name)) and stored.etag == record.etag
     }
     wanted = set(served).difference(records)
-    if absent := [name for name in wanted if not (hub.snapshot(commit) / name).is_file()]:
-        await _download(
-            hub, commit, absent, bars(f"download {hub.name}", sum(sizes[name] for name in absent))
-        )
+    await _download(hub, commit, wanted, sizes, bars)
     uploaded = []
     # Weights go last, so that a push that was cut off never looks whole.
     for name in sorted(wanted, key=lambda name: (model_files.is_weights(name), name)):
@@ -85,9 +88,14 @@ def _listing(hub: HubModel) -> tuple[str, dict[str, int]]:
         raise
 
 
-async def _download(hub: HubModel, commit: str, names: list[str], advance: Callable[[int], None]) -> None:
-    """In a child process: Ctrl-C can't stop a thread that is in the middle of a shard."""
-    counted = 0
+async def _download(
+    hub: HubModel, commit: str, wanted: Iterable[str], sizes: dict[str, int], bars: Bars
+) -> None:
+    """Those that the cache lacks, in a child process: Ctrl-C can't stop a thread in the middle of a shard."""
+    names = [name for name in wanted if not (hub.snapshot(commit) / name).is_file()]
+    if not names:
+        return
+    advance, counted = bars(f"download {hub.name}", sum(sizes[name] for name in names)), 0
 
     def received(total: int) -> None:
         nonlocal counted
