@@ -96,16 +96,16 @@ class Cli:
     def __call__(self, *words, code=0, env=None):
         return self.start(*words, env=env).result(code)
 
-    def _database(self):
+    def database(self):
         return contextlib.closing(sqlite3.connect(self.home / "podlease.db", timeout=60))
 
     def query(self, sql):
-        with self._database() as database:
+        with self.database() as database:
             return database.execute(sql).fetchall()
 
     @contextlib.contextmanager
     def database_locked(self):
-        with self._database() as database:
+        with self.database() as database:
             database.execute("BEGIN IMMEDIATE")
             yield
 
