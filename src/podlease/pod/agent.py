@@ -9,8 +9,10 @@ import resource
 import shutil
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -20,7 +22,6 @@ from podlease.messages import Health, HostReport, Order, Result, Terms
 from podlease.pod import boot
 from podlease.pod.commands import Command
 from podlease.pod.journal import Journal
-from podlease.pod.probe import probe
 from podlease.pod.process import Mask
 from podlease.pod.tenure import Tenure
 from podlease.pod.work import Work
@@ -29,10 +30,12 @@ from podlease.pod.workspace import Workspace, write_whole
 _DIGEST = "{digest:[0-9a-f]{64}}"
 _LONGEST_WAIT = 30.0
 
+Probe = Callable[[], dict[str, Any]]
+
 
 class Agent:
-    def __init__(self, folder: Path, tasks: asyncio.TaskGroup) -> None:
-        self._tasks = tasks
+    def __init__(self, folder: Path, tasks: asyncio.TaskGroup, probe: Probe) -> None:
+        self._tasks, self._probe = tasks, probe
         self._space = Workspace(folder)
         self._tenure = Tenure(folder)
         self._journal = Journal(folder / "events.jsonl", self._tenure.now)
@@ -110,7 +113,7 @@ class Agent:
 
     async def _host(self, request: web.Request) -> web.Response:
         properties, (status, error) = await asyncio.gather(
-            asyncio.to_thread(probe), asyncio.to_thread(_ask_api)
+            asyncio.to_thread(self._probe), asyncio.to_thread(_ask_api)
         )
         free = shutil.disk_usage(self._space.folder).free
         return web.json_response(asdict(HostReport(properties, free, status, error)))
@@ -236,16 +239,12 @@ def _allow_open_files() -> None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (count, hard))
 
 
-async def main() -> None:
+async def serve(folder: Path, probe: Probe) -> None:
     _allow_open_files()
     listener = socket.socket(fileno=int(os.environ["PODLEASE_POD_SOCKET"]))
     listener.set_inheritable(False)
     async with asyncio.TaskGroup() as tasks:
-        runner = web.AppRunner(Agent(Path(os.environ["PODLEASE_POD_DIR"]), tasks).app(), access_log=None)
+        runner = web.AppRunner(Agent(folder, tasks, probe).app(), access_log=None)
         await runner.setup()
         await web.SockSite(runner, listener).start()
         await asyncio.Event().wait()
-
-
-if __name__ == "__main__":
-    asyncio.run(main())

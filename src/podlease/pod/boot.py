@@ -318,7 +318,7 @@ class Boot:
         for _ in range(MAX_AGENT_STARTS):
             with self.spawning:
                 agent = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "podlease.pod.agent"], env=env, pass_fds=[listener.fileno()]
+                    [sys.executable, "-P", "-m", "podlease.pod"], env=env, pass_fds=[listener.fileno()]
                 )
             while (ended := os.wait())[0] != agent.pid:  # orphans are ours to reap
                 pass

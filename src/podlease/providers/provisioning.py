@@ -325,7 +325,7 @@ class Provisioning:
             await asyncio.sleep(pause)
             # Time that this process spent suspended proves nothing about the pod.
             window -= min(monotonic() - began, 30)
-            pause = min(pause * 1.2, 0.25 if config.boot_seconds - window < 30 else 1)
+            pause = min(pause * 1.2, max(0.1, (config.boot_seconds - window) / 50), 1)  # 2% of the wait
 
     async def _until_due(self, lease: Lease) -> NoReturn:
         """In short sleeps, as the loop's clock may stand still while this machine is suspended."""
