@@ -11,11 +11,9 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable
-from pathlib import Path
 from pprint import pprint
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import harness  # noqa: F401
 from support.simulation.scenario import Scenario, at_every_step, from_seed, play
 
 

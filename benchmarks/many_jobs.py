@@ -5,10 +5,8 @@ python benchmarks/many_jobs.py --jobs 200 --job-seconds 900
 
 import argparse
 import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+import harness  # noqa: F401
 from support.simulation.crowd import run_crowd
 
 if __name__ == "__main__":

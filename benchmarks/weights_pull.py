@@ -1,18 +1,14 @@
 """Pull a model from a MinIO on loopback, as a pod does and with s5cmd, in turns. Prints time and memory.
 
-    .venv/bin/python benchmarks/weights_pull.py [--mib 2048] [--shards 4] [--runs 5]
-
 The pod's pull checks every file's SHA-256. s5cmd checks nothing, so it is also timed with that check added.
 """
 
-import argparse
 import asyncio
 import contextlib
 import hashlib
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,9 +19,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import psutil
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
+from harness import in_turns, options, spread, table
 from support.hub_files import COMMIT, FileHub
 from support.minio import running_minio, settings_for
 
@@ -68,8 +62,9 @@ async def mirror(bucket_env, cache):
 
 
 def measure(**command):
-    """Seconds, and the peak of the resident memory of the process and its children, sampled every 0.1 s."""
+    """Seconds; the peak resident memory of the process and its children; and how busy the machine was."""
     samples, ended = [0], threading.Event()
+    psutil.cpu_percent()
     started = time.perf_counter()
     process = psutil.Popen(**command, stdout=subprocess.DEVNULL)
 
@@ -81,12 +76,12 @@ def measure(**command):
     sampler = threading.Thread(target=sample)
     sampler.start()
     code = process.wait()
-    seconds = time.perf_counter() - started
+    seconds, busy = time.perf_counter() - started, psutil.cpu_percent()
     ended.set()
     sampler.join()
     if code:
         sys.exit(f"{command['args'][0]} exited with {code}")
-    return seconds, max(samples)
+    return seconds, max(samples), busy
 
 
 def check(folder, files):
@@ -104,17 +99,12 @@ def check(folder, files):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    for flag, default in (("--mib", 2048), ("--shards", 4), ("--runs", 5)):
-        parser.add_argument(flag, type=int, default=default)
-    options = parser.parse_args()
+    given = options(__doc__, mib=2048, shards=4, runs=5)
     results = {"podlease, verified": [], "s5cmd, unverified": [], "s5cmd, then verified": []}
     hashing = []
     with running_minio() as minio, tempfile.TemporaryDirectory() as scratch:
         target, bucket_env = Path(scratch, "cache"), minio.new_bucket()
-        write_model(target / SNAPSHOT, options.mib, options.shards)
+        write_model(target / SNAPSHOT, given.mib, given.shards)
         files = asyncio.run(mirror(bucket_env, target))
         env = {**os.environ, "HF_HUB_CACHE": str(target), "FILES": json.dumps([*map(asdict, files)])}
         source = f"s3://{bucket_env['MINIO_BUCKET']}/{PREFIX}{SNAPSHOT}/*"
@@ -122,24 +112,23 @@ def main():
             "podlease, verified": {"args": [sys.executable, "-c", POD, MODEL, COMMIT], "env": env},
             "s5cmd, unverified": minio.s5cmd("cp", source, f"{target / SNAPSHOT}/"),
         }
-        for run in range(options.runs):
-            for name in sorted(commands, reverse=run % 2 == 1):  # each goes first in turn
-                shutil.rmtree(target)
-                os.sync()
-                seconds, memory = measure(**commands[name])
-                checking = check(target / SNAPSHOT, files)
-                hashing.append(checking)
-                results[name].append((seconds, memory))
-                if name.startswith("s5cmd"):
-                    results["s5cmd, then verified"].append((seconds + checking, memory))
-
-    print(f"{options.mib} MiB in {options.shards} shards, {options.runs} runs each, {os.cpu_count()} cores\n")
-    print("| | median | fastest to slowest | peak memory |\n|---|---|---|---|")
+        for _, name in in_turns(commands, given.runs):
+            shutil.rmtree(target)
+            os.sync()
+            seconds, memory, busy = measure(**commands[name])
+            hashing.append(check(target / SNAPSHOT, files))
+            results[name].append((seconds, memory, busy))
+            if name.startswith("s5cmd"):
+                results["s5cmd, then verified"].append((seconds + hashing[-1], memory, busy))
+    rows = []
     for name, runs in results.items():
-        times, memories = zip(*runs, strict=True)
-        spread = f"{min(times):.2f} to {max(times):.2f} s"
-        print(f"| {name} | {statistics.median(times):.2f} s | {spread} | {max(memories) / 1e6:.0f} MB |")
-    print(f"\nSHA-256 alone, which no verified pull can beat: {statistics.median(hashing):.2f} s")
+        times, memories, busy = zip(*runs, strict=True)
+        rows.append((name, spread(times, "s"), f"{max(memories) / 1e6:.0f} MB", f"{min(busy):.0f}% or more"))
+    table(
+        (f"{given.mib:,} MiB in {given.shards} shards", "Time", "Peak memory", "Cores busy"),
+        *rows,
+        ("SHA-256 alone", spread(hashing, "s"), "", ""),
+    )
 
 
 if __name__ == "__main__":

@@ -26,8 +26,9 @@ from podlease.pod import model_files
 from podlease.pod.hub_download import ByteCount, tell
 
 _PIECE_BYTES = 32 * 2**20
-_BUFFER_BYTES = 2**20
+_BUFFER_BYTES = 2**18  # small enough to stay in the CPU's cache between its two copies
 _READERS = 16
+_FILES = 8
 _SILENCE_SECONDS = 20
 _DRAFT = ".podlease-draft"
 
@@ -224,11 +225,19 @@ def _fill(drafts: list[_Draft], reader: _Reader, blobs: Path) -> None:
     if needed > (free := shutil.disk_usage(blobs).free):
         raise OSError(f"the model needs {needed / 1e9:.1f} GB more, and {free / 1e9:.1f} GB is free")
     # Neither pool is waited for: after a failure the process ends, and its threads with it.
-    readers, hashers = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(8)
+    readers, hashers = ThreadPoolExecutor(_READERS), ThreadPoolExecutor(_FILES)
     work: list[Future[None]] = []
-    for draft in drafts:
-        pieces = {start: readers.submit(reader.read_piece, draft, start) for start in draft.wanted()}
-        work += [*pieces.values(), hashers.submit(draft.verify, pieces)]
+    # Several files at once: one file's hash takes one core, and its writers wait for each other.
+    drafts = sorted(drafts, key=lambda draft: -draft.remote.size)
+    for first in range(0, len(drafts), _FILES):
+        pieces: dict[_Draft, dict[int, Future[None]]] = {
+            draft: {} for draft in drafts[first : first + _FILES]
+        }
+        wanted = [(start, draft) for draft in pieces for start in draft.wanted()]
+        for start, draft in sorted(wanted, key=lambda piece: piece[0]):
+            pieces[draft][start] = readers.submit(reader.read_piece, draft, start)
+        for draft, its_pieces in pieces.items():
+            work += [*its_pieces.values(), hashers.submit(draft.verify, its_pieces)]
     try:
         for finished in as_completed(work):
             finished.result()
