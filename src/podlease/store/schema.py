@@ -108,6 +108,7 @@ leases = Table(
     Index("leases_by_job", "job_id"),
     Index("leases_by_state", "state"),
     Index("leases_by_time", "asked_at"),
+    Index("leases_by_end", "ended_at"),
     sqlite_autoincrement=True,
 )
 

@@ -99,6 +99,7 @@ def upgrade() -> None:
         Index("leases_by_job", "job_id"),
         Index("leases_by_state", "state"),
         Index("leases_by_time", "asked_at"),
+        Index("leases_by_end", "ended_at"),
         sqlite_autoincrement=True,
     )
 
