@@ -22,6 +22,12 @@ def test_a_seed_replays_exactly():
         assert (first.trace, first.job) == (second.trace, second.job)
 
 
+def test_a_sweep_leaves_a_driver_time_to_find_the_pod_of_a_create_that_hung():
+    hang = ("create", "hang", {"times": 1, "takes_effect": True, "late": 40})
+    outcome = play(Scenario(incidents=[Incident(0, "api_fails", hang), Incident(40.01, "sweep")]))
+    assert (outcome.job.status, outcome.violations) == ("completed", [])
+
+
 def test_a_killed_controller_runs_no_finally():
     outcome = play(Scenario(incidents=[Incident(("events", 2, 0), "kill")]))
     assert [machine.pod.deleted_by for machine in outcome.machines] == ["pod"]

@@ -25,7 +25,7 @@ from podlease.messages import Result
 from podlease.providers import GPUInstance, GPUProvider
 from podlease.providers.agent import Agent
 from podlease.providers.listing import Listing
-from podlease.providers.release import NO_ANSWER, absence_proves, pods_of, try_release
+from podlease.providers.release import LATE_POD_SECONDS, NO_ANSWER, absence_proves, pods_of, try_release
 from podlease.store.records import JobRecord, LeaseRecord
 
 # A driver says that it is there this often, and counts as gone after four silences.
@@ -133,10 +133,7 @@ async def _why_over(
         return "the job has ended" if job.ended else "its lease was given up"
     if now >= lease.deadline:
         return "its deadline has passed"
-    if (
-        lease.ready_at is None
-        and now >= lease.asked_at + 2 * context.store.brief(job.id).params.watchdogs.boot
-    ):
+    if lease.ready_at is None and now >= lease.asked_at + _boot_allowance(context, job, now):
         # This database may be a copy, made before the pod answered the controller that really has it.
         with contextlib.suppress(NetworkError, HostError):
             if pods:
@@ -144,6 +141,12 @@ async def _why_over(
                 return None
         return "it never answered"
     return None
+
+
+def _boot_allowance(context: Context, job: JobRecord, now: float) -> float:
+    # A driver counts `boot` from when it has found the pod, which after an unanswered create is late.
+    searching = LATE_POD_SECONDS if is_driven(job, now) else 0
+    return 2 * context.store.brief(job.id).params.watchdogs.boot + searching
 
 
 async def _delete(
