@@ -222,11 +222,16 @@ async def _model_needs(
     model, revision, endpoint = params.model, params.revision, context.settings.hf_endpoint
     facts = await _mirrored(context, model, revision)
     try:
-        if facts is None and not provider.rents and shutil.which("vllm") is None:
-            from podlease.providers.local_model import check_model
+        if not provider.rents and shutil.which("vllm") is None:
+            from podlease.providers.local_model import check_mirrored, check_model
 
             cache, token = context.settings.cache, pod_token or own_token
-            await asyncio.to_thread(check_model, model, revision, cache=cache, token=token, endpoint=endpoint)
+            if facts is not None:
+                check_mirrored(facts, cache=cache)
+            else:
+                await asyncio.to_thread(
+                    check_model, model, revision, cache=cache, token=token, endpoint=endpoint
+                )
             return None
         try:
             facts = facts or await describe_model(
