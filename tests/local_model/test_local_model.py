@@ -81,8 +81,8 @@ REFUSED = {
     "no safetensors": {"config.json": tiny_llama()["config.json"], "pytorch_model.bin": 10**6},
     "no config.json": {"README.md": b"Soon."},
     "not valid JSON": tiny_llama() | {"config.json": b"{"},
-    "GB of memory": tiny_llama() | {"model.safetensors": 10**14},
-    "needs about 100001.0 GB": {"m-Q4_K_M.gguf": 10**14},
+    "TB of memory": tiny_llama() | {"model.safetensors": 10**14},
+    "needs about 100.0 TB": {"m-Q4_K_M.gguf": 10**14},
     "lacks m-00002-of-00002.gguf": {"m-00001-of-00002.gguf": b"part"},
 }
 
@@ -104,7 +104,7 @@ def test_a_mirrored_model_is_checked_without_the_hub(hub, tmp_path):
         check_mirrored(ModelFacts(MODEL, "a" * 40, config, files), cache=tmp_path)
 
     check(10**6)
-    with pytest.raises(InputError, match="GB of memory"):
+    with pytest.raises(InputError, match="TB of memory"):
         check(10**14)
     with pytest.raises(InputError, match="architecture is Qwen3ForCausalLM"):
         check(10**6, architectures=["Qwen3ForCausalLM"])
@@ -114,7 +114,7 @@ def test_a_mirrored_model_is_checked_without_the_hub(hub, tmp_path):
 def test_a_model_too_large_for_the_disk_is_refused(hub, prepare, monkeypatch):
     monkeypatch.setattr(local_model, "_memory_bytes", lambda: 10**16)
     hub.models[MODEL] = {"m.gguf": 10**15}
-    with pytest.raises(InputError, match=r"GB of disk.*HF_HOME"):
+    with pytest.raises(InputError, match=r"TB of disk.*HF_HOME"):
         prepare()
 
 

@@ -81,7 +81,7 @@ async def _live(settings: "Settings", report: "_Report", *, yes: bool) -> int:
 
 
 def _agreed(plan: "Plan", *, yes: bool) -> bool:
-    from podlease.cli.describe import dollars
+    from podlease.jobs.figures import dollars
 
     offers = plan.ranking.accepted
     first = next((offer for offer in offers if offer.stock != "NONE"), offers[0])
@@ -117,7 +117,7 @@ class _Report:
             say("\n".join(failures))
 
     def end(self, job: "Job | None" = None, *, cancelled: bool = False) -> int:
-        from podlease.cli.describe import dollars
+        from podlease.jobs.figures import dollars
 
         failed = {name: common.exit_code_of(each.error) for name, each in self.findings.items() if each.error}
         code = max(failed.values(), default=0)

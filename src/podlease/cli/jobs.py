@@ -31,6 +31,7 @@ def jobs(
     from typing import get_args
 
     from podlease.cli import describe
+    from podlease.jobs import figures
     from podlease.jobs.job import Status
 
     statuses = [each.strip().lower() for each in status or ()]
@@ -49,7 +50,7 @@ def jobs(
             *(
                 f"{job.created_at.astimezone():%Y-%m-%d %H:%M}",
                 describe.elapsed(job),
-                describe.dollars(job.cost_usd),
+                figures.dollars(job.cost_usd),
             ),
             ", ".join(pod.state for pod in job.pods if pod.state != "gone"),
         )

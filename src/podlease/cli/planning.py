@@ -17,6 +17,7 @@ def plan(
     """Show the ranked offers, the refusals and the most that a job can cost. Rents nothing."""
     from podlease.cli import describe
     from podlease.cli.offer_table import ranking_json, ranking_table
+    from podlease.jobs import figures
     from podlease.jobs.file import load_job_file
 
     job_file = load_job_file(file, overrides or ())
@@ -50,7 +51,7 @@ def plan(
                 "row": inputs.rows,
             }
             counts = [describe.counted(count, noun) for noun, count in amounts.items() if count]
-            lines.append(f"Uploads {', '.join([*counts, describe.size(inputs.size)])}.")
+            lines.append(f"Uploads {', '.join([*counts, figures.size(inputs.size)])}.")
         print(plain("\n".join([*lines, *describe.skipped_lines(planned), *notes, ""])), flush=True)
         describe.show(ranking_table(planned.ranking))
         print("", *describe.cost_lines(planned), sep="\n", flush=True)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from podlease.backends.base import Backend
 from podlease.cli import describe
 from podlease.cli.common import plain, say
+from podlease.jobs import figures
 from podlease.jobs.job import ENDED, Event
 
 _REPORT = re.compile(r"^(round=\d+|progress=\d+/\d+)\n", re.MULTILINE)
@@ -45,7 +46,7 @@ class Display:
             await asyncio.to_thread(self._print, text)
         if self._bar is not None:
             job = await self._backend.job(self._job_id)
-            more = (describe.progress_text(job), describe.elapsed(job), describe.dollars(job.cost_usd))
+            more = (describe.progress_text(job), describe.elapsed(job), figures.dollars(job.cost_usd))
             self._bar.update(
                 self._task,
                 description=f"job {job.id}: {self._phase}",
@@ -65,7 +66,7 @@ class Display:
             self._phase = line
             if self._bar is not None:
                 return ""
-        return f"[{describe.duration(time.monotonic() - self._began):>6}] {line}\n"
+        return f"[{figures.duration(time.monotonic() - self._began):>6}] {line}\n"
 
     def _print(self, text: str) -> None:
         if self._bar is None:

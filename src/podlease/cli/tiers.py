@@ -91,7 +91,8 @@ def _changed(tier: str, current: dict[str, Any], changes: list[str]) -> "ModelRo
 
 
 def _show(rows: list["ModelRouting"], as_json: bool) -> None:
-    from podlease.cli.describe import duration, print_table
+    from podlease.cli.describe import print_table
+    from podlease.jobs.figures import duration
     from podlease.jobs.tiers import TIER_CLOUD_TYPE, TIER_TIMEOUTS
 
     if as_json:

@@ -22,6 +22,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from podlease.errors import InputError, NetworkError, PodleaseError
+from podlease.jobs import figures
 from podlease.market.fit import ModelFacts
 from podlease.pod import model_files
 from podlease.pod.hub_download import HubModel, WeightsError
@@ -200,8 +201,8 @@ def _check_room(model: str, plan: _Plan, gguf_bytes: int) -> None:
     memory = _memory_bytes()
     if gguf_bytes + _ROOM_BYTES > memory:
         raise InputError(
-            f"{model} needs about {_amount(gguf_bytes + _ROOM_BYTES)} of memory, and this machine has "
-            f"{_amount(memory)}. Name a smaller model, or rent a GPU with --provider runpod."
+            f"{model} needs about {figures.size(gguf_bytes + _ROOM_BYTES)} of memory, and this machine has "
+            f"{figures.size(memory)}. Name a smaller model, or rent a GPU with --provider runpod."
         )
     writes = {plan.folder: sum(plan.to_download.values()), plan.gguf: gguf_bytes if plan.to_convert else 0}
     by_disk: dict[int, int] = {}
@@ -211,7 +212,7 @@ def _check_room(model: str, plan: _Plan, gguf_bytes: int) -> None:
         by_disk[disk] = by_disk.get(disk, 0) + size
         if size and by_disk[disk] > (free := shutil.disk_usage(existing).free):
             raise InputError(
-                f"{model} needs {_amount(by_disk[disk])} of disk at {existing}, and {_amount(free)} is free. "
+                f"{model} needs {figures.size(by_disk[disk])} of disk at {existing}, and {figures.size(free)} is free. "
                 "Free some space, or point HF_HOME and PODLEASE_CACHE at a larger disk."
             )
 
@@ -226,7 +227,7 @@ def _memory_bytes() -> int:
 
 
 def _download(hub: HubModel, plan: _Plan, say: Callable[[str], None]) -> None:
-    total = _amount(sum(plan.to_download.values()))
+    total = figures.size(sum(plan.to_download.values()))
     say(f"Downloading {hub.name} ({total})")
     report = _now_and_then(say)
     lock = threading.Lock()
@@ -236,7 +237,7 @@ def _download(hub: HubModel, plan: _Plan, say: Callable[[str], None]) -> None:
         nonlocal received
         with lock:
             received += size
-            report(f"Downloading: {_amount(received)} of {total}")
+            report(f"Downloading: {figures.size(received)} of {total}")
 
     hub.download(plan.commit, plan.to_download, arrived)
 
@@ -292,10 +293,6 @@ def _now_and_then(say: Callable[[str], None]) -> Callable[[str], None]:
             say(text)
 
     return report
-
-
-def _amount(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
 def _main() -> int:
