@@ -28,6 +28,12 @@ def test_a_sweep_leaves_a_driver_time_to_find_the_pod_of_a_create_that_hung():
     assert (outcome.job.status, outcome.violations) == ("completed", [])
 
 
+def test_a_release_takes_in_what_a_woken_controller_learns_of_its_create():
+    asleep = Incident(("create", 1, 3), "suspend", (50, 5.0, False))
+    outcome = play(Scenario(incidents=[asleep, Incident(0.71, "pod", ("delete",))]))
+    assert (outcome.job.status, outcome.violations) == ("completed", [])
+
+
 def test_a_killed_controller_runs_no_finally():
     outcome = play(Scenario(incidents=[Incident(("events", 2, 0), "kill")]))
     assert [machine.pod.deleted_by for machine in outcome.machines] == ["pod"]

@@ -166,9 +166,12 @@ class JobSteps:
             self.ledger.releasing(lease_of(records[-1]), reason, result.message, gpu_type_at_fault=at_fault)
         if not final:
             self.ledger.note(f"Replacing the pod ({reason}): {result.message}")
-        # A request that never showed a pod can't hold a swap up: such a pod gets no work.
-        unclosed = [each for each in records if each.state != "closed" and (final or each.pod_id is not None)]
-        return await self._release(unclosed, reason)
+        for _ in range(2):  # an earlier driver that wakes meanwhile may have news of a create
+            # A request that never showed a pod can't hold a swap up: such a pod gets no work.
+            records = [each for each in self._store.leases(self._id) if final or each.pod_id is not None]
+            if not await self._release([each for each in records if each.state != "closed"], reason):
+                return False
+        return True
 
     async def close(self, result: Result) -> None:
         await self.results.close(result)
