@@ -1,6 +1,9 @@
 import pytest
 from support.simulation.crowd import run_crowd
+from support.simulation.pods import Engine, Quirks
 from support.simulation.scenario import Incident, Scenario, from_seed, play
+
+from podlease.testing import Host
 
 BATCH = 50
 
@@ -32,6 +35,14 @@ def test_a_release_takes_in_what_a_woken_controller_learns_of_its_create():
     asleep = Incident(("create", 1, 3), "suspend", (50, 5.0, False))
     outcome = play(Scenario(incidents=[asleep, Incident(0.71, "pod", ("delete",))]))
     assert (outcome.job.status, outcome.violations) == ("completed", [])
+
+
+def test_a_dear_pod_that_lost_its_terms_is_held_to_the_budget_while_the_bucket_is_out():
+    quirks = [Quirks(Host(cost_factor=1.5, keeps_disk=False), crashes_after=5)]
+    outage = [Incident(5.4, "bucket_out", (400,))]
+    outcome = play(Scenario({"budget": 0.008}, Engine(2, 8), quirks, outage, bucket=True))
+    assert (outcome.violations, outcome.exceptions) == ([], set())
+    assert 0 < outcome.bill <= 0.008
 
 
 def test_a_killed_controller_runs_no_finally():

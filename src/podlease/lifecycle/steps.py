@@ -60,8 +60,13 @@ class JobSteps:
         job = self._store.job(self._id)
         if job.verdict is not None:
             return Result(**job.verdict)
-        if (result := await self.results.finished()) is not None:
-            return result
+        try:
+            if (result := await self.results.finished()) is not None:
+                return result
+        except NetworkError:
+            # A pod that bills can't be left alone until the bucket is back. `start` looks again.
+            if self.ledger.current() is None:
+                raise
         if job.cancel_asked_at is not None:
             raise JobError("cancelled", str(CANCELLED.message))
         return None
@@ -108,10 +113,10 @@ class JobSteps:
         if health.disk_id != link.record.disk_id:
             if not re.fullmatch(r"[\w-]{1,64}", health.disk_id):
                 raise HostError("bad_host", "The pod sent a malformed name for its disk.")
+            if await self.results.finished() is not None:  # since `plan` looked, which now must again
+                raise PodRestartedError("The job's work had ended.")
             restarts = []
             if link.record.ordered:
-                if await self.results.finished() is not None:  # since `plan` looked, which now must again
-                    raise PodRestartedError("The pod lost its disk after its work had ended.")
                 self.ledger.note("The pod restarted without its disk. Resuming from the last snapshot.")
                 restarts = [
                     NewEvent("phase", {"name": "restart", "state": "start"}, self._now(), link.lease.id, 0)
@@ -135,9 +140,12 @@ class JobSteps:
         return await link.attend(self.results.collect(link))
 
     async def salvage(self, result: Result) -> Result:
-        with contextlib.suppress(NetworkError):
+        try:
             if (finished := await self.results.finished()) is not None:
                 return finished
+        except NetworkError:
+            if result.reason == "lease_expired":  # nothing bills, and the pod may have saved its results
+                raise
         if result.reason in ("pod_lost", "pod_unreachable", "lease_expired"):
             return result
         with contextlib.suppress(FaultError, PodRestartedError):
