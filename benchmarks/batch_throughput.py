@@ -56,7 +56,7 @@ def bare(prompts: list[str]) -> tuple[int, float]:
 
 
 def main() -> None:
-    given = options(__doc__, runs=5, rows=32)
+    given = options(__doc__, runs=5, rows=64)
     prompts = [f"Describe stop number {number} of a town's bus route." for number in range(given.rows)]
     contenders = {"A bare client": bare, "podlease `batch`": by_podlease}
     rates = defaultdict[str, list[float]](list)
