@@ -6,7 +6,6 @@ figure is the one in its summary.json, so the meter, the snapshots and the contr
 
 import asyncio
 import json
-import statistics
 import time
 from collections import defaultdict
 
@@ -56,7 +55,7 @@ def bare(prompts: list[str]) -> tuple[int, float]:
 
 
 def main() -> None:
-    given = options(__doc__, runs=5, rows=64)
+    given = options(__doc__, runs=15, rows=24)
     prompts = [f"Describe stop number {number} of a town's bus route." for number in range(given.rows)]
     contenders = {"A bare client": bare, "podlease `batch`": by_podlease}
     rates = defaultdict[str, list[float]](list)
@@ -65,11 +64,12 @@ def main() -> None:
         if tokens != TOKENS * given.rows:
             raise SystemExit(f"{name} got {tokens} tokens, not {TOKENS * given.rows}")
         rates[name].append(tokens / seconds)
-    theirs, ours = (statistics.median(rates[name]) for name in contenders)
+    # Run by run, since a machine's speed can drift by far more than the difference looked for.
+    ratios = [ours / theirs for theirs, ours in zip(*(rates[name] for name in contenders), strict=True)]
     table(
         ("", "Completion tokens"),
         *((name, spread(rates[name], "a second", 1)) for name in contenders),
-        ("Ratio of the medians", f"{ours / theirs:.3f}"),
+        ("Ratio within a run", spread(ratios, "times", 3)),
     )
 
 
