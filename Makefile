@@ -10,7 +10,7 @@ demo: $(UV)
 	.venv/bin/podlease run examples/simulation.yaml
 
 test: dev
-	.venv/bin/pytest -q -n 4 --dist worksteal
+	.venv/bin/pytest -q -n 6 --dist worksteal
 
 lint: dev
 	.venv/bin/ruff check .

@@ -104,7 +104,7 @@ async def test_a_closed_secure_pool_falls_back_on_the_other(closed):
 async def test_no_stock_fails_with_runpods_words_unless_it_is_waited_for():
     async with virtual_runpod(gpu_types=FEW_TYPES) as (emulator, provider):
         emulator.faults.no_stock |= {"SECURE", "COMMUNITY"}
-        with pytest.raises(JobError, match="no longer any instances") as raised:
+        with pytest.raises(JobError, match="No machine is free") as raised:
             await provider.provision(GPUProviderConfig("L40S"))
         assert raised.value.reason == "no_capacity"
         asyncio.get_running_loop().call_later(400, emulator.faults.no_stock.clear)

@@ -11,7 +11,7 @@ from podlease.testing.faults import Faults, Host
 from podlease.testing.pods import Backend, Pod
 from podlease.world import World, uninterrupted
 
-NO_CAPACITY = "There are no longer any instances available with the requested specifications."
+NO_CAPACITY = "No machine is free for this request."
 
 
 class Fleet:
