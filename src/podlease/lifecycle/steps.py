@@ -21,7 +21,7 @@ from podlease.jobs.job import HOST_REASONS
 from podlease.lifecycle import allowance, orders, watchdogs
 from podlease.lifecycle.context import Context
 from podlease.lifecycle.feed import Feed
-from podlease.lifecycle.host_check import host_problems
+from podlease.lifecycle.host_check import host_problems, lease_facts
 from podlease.lifecycle.ledger import SqlLedger, lease_of
 from podlease.lifecycle.link import LEASE_EXPIRED, Link
 from podlease.lifecycle.results import Results
@@ -97,10 +97,7 @@ class JobSteps:
         self._status("starting")
         report = await link.call(link.agent.host)
         problems = host_problems(report, link.record.agreement, self._brief.needs_bytes)
-        # A pod that the API has answered for can't be one that is too new to be listed.
-        listed = {"listed": True} if report.api_status == 200 else {}
-        measured = {name: value for name, value in report.properties.items() if len(f"{name}{value}") < 300}
-        self._update(link, measured=dict(list(measured.items())[:100]), checked=not problems, **listed)
+        self._update(link, checked=not problems, **lease_facts(report))
         if problems:
             raise HostError("bad_host", f"The host failed its check: {'; '.join(problems)}.")
         if report.api_status == 401:

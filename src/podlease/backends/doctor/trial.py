@@ -24,6 +24,7 @@ from podlease.jobs.inputs import Inputs
 from podlease.jobs.job import Job
 from podlease.lifecycle import orders, planning
 from podlease.lifecycle.context import Context
+from podlease.lifecycle.host_check import lease_facts
 from podlease.lifecycle.ledger import SqlLedger
 from podlease.lifecycle.link import Link
 from podlease.lifecycle.planning import Plan
@@ -121,11 +122,7 @@ class Trial:
         found["proxy"] = await proofs.prove_proxy(self._provider, link)
         self._step = "hardware"
         report = await link.call(link.agent.host)
-        measured = {name: value for name, value in report.properties.items() if len(f"{name}{value}") < 300}
-        # A pod that the API has answered for can't be one that is too new to be listed.
-        listed = {"listed": True} if report.api_status == 200 else {}
-        kept = dict(list(measured.items())[:100])
-        store.update_lease(self._id, ledger.epoch, record.id, measured=kept, **listed)
+        store.update_lease(self._id, ledger.epoch, record.id, **lease_facts(report))
         found["hardware"] = proofs.prove_hardware(report, link)
         self._step = "self-deletion"
         found["self-deletion"] = await proofs.prove_self_deletion(self._provider, link, ledger, report)
