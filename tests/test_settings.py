@@ -7,7 +7,7 @@ import pytest
 from podlease.errors import InputError
 from podlease.settings import Settings, environment, load_settings, variable
 
-DOCS = Path(__file__).parents[1] / "docs" / "settings.md"
+DOCS = Path(__file__).parents[1] / "docs" / "reference" / "settings.md"
 BUCKET = "MINIO_ACCESS_KEY=access\nMINIO_SECRET_KEY=hidden\nMINIO_BUCKET=b\n"
 
 

@@ -1,4 +1,4 @@
-"""A RunPod emulator for rehearsing a job at no cost, and the providers' contract. See docs/rehearsal.md."""
+"""A RunPod emulator for rehearsing a job at no cost, and the providers' contract. See docs/guides/rehearsal.md."""
 
 from podlease.testing.machines.faults import Faults, Host
 from podlease.testing.provider_contract import ProviderContract

@@ -48,7 +48,7 @@ batch:
   extra_body: {top_p: 0.9, stop: [no, "1"], echo: false, user: null}
   schema: {type: object}
 """
-DOCS = Path(__file__).parents[3] / "docs" / "job-file.md"
+DOCS = Path(__file__).parents[3] / "docs" / "reference" / "job-file.md"
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ IDLE_GRACE_SECONDS = 20
 RECOVERY_SECONDS = 45
 NEVER = float("inf")
 
-# Why a pod may outlive its bound, or a job its budget. docs/teardown.md explains each.
+# Why a pod may outlive its bound, or a job its budget. docs/reference/teardown.md explains each.
 NO_BOOT = "boot could not run, and no controller was there"
 NO_API = "the pod could not reach the API, and no controller was there"
 NO_DISK = "the pod restarted without its disk, and no controller was there"
