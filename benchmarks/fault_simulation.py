@@ -45,7 +45,9 @@ def survey(scenarios: Iterable[tuple[str, Scenario]]) -> int:
             outcome = play_any(scenario)
             ran += 1
             if ran == 1:
-                gc.freeze()  # what was imported need not be searched for garbage again and again
+                # The search for garbage would otherwise take a fifth of the time.
+                gc.freeze()
+                gc.set_threshold(50_000)
             endings[outcome.job.reason or outcome.job.status if outcome.job else "none"] += 1
             exceptions.update(outcome.exceptions)
             if outcome.violations:

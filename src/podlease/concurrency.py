@@ -13,16 +13,26 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
+async def shielded(task: asyncio.Future[T]) -> T:
+    """The task's result. If the caller is cancelled first, the task goes on.
+
+    `asyncio.shield` does the same, but from Python 3.14 it logs the task's error even when its owner handles it.
+    """
+    if not task.done():
+        await asyncio.wait([task])
+    return task.result()
+
+
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Finish `work` however often the caller is cancelled meanwhile, then pass the cancel on.
 
-    One `asyncio.shield` is not enough: the caller would move on while the work is still in flight.
+    `shielded` is not enough: the caller would move on while the work is still in flight.
     """
     task = asyncio.ensure_future(work)
     cancel: asyncio.CancelledError | None = None
     while not task.done():
         try:
-            await asyncio.shield(task)
+            await shielded(task)
         except asyncio.CancelledError as error:
             cancel = error
         except Exception:  # the task's own error, raised below

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 from collections.abc import Awaitable
 
+from podlease.concurrency import shielded
 from podlease.context import Context
 from podlease.db.database import Database
 from podlease.doctor import services
@@ -51,16 +52,16 @@ async def run_checks(settings: Settings, world: World | None = None) -> dict[str
             return finding
 
         async def pods() -> Finding:
-            if (await asyncio.shield(looking)).status != "ok":
+            if (await shielded(looking)).status != "ok":
                 return Finding("not_checked", "Only the database can tell which pods are strays.")
             return await check_pods(context)
 
         async def temporal() -> Finding:
-            await asyncio.shield(looking)
+            await shielded(looking)
             return await services.check_temporal(context, has_workers=context.db is not blank)
 
         async def hub() -> Finding:
-            await asyncio.shield(looking)
+            await shielded(looking)
             models = dict.fromkeys(row.model_id for row in context.db.tiers.all())
             return await services.check_hub(settings, http, list(models))
 

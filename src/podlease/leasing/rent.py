@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
-from podlease.concurrency import uninterrupted
+from podlease.concurrency import shielded, uninterrupted
 from podlease.errors import JobError, NetworkError, PodleaseError, ReleaseUnconfirmedError, SupersededError
 from podlease.leasing import boot_payload
 from podlease.leasing.deadlines import SEARCH_SECONDS, hold_to_budget
@@ -304,7 +304,7 @@ async def _with_grace(create: Coroutine[Any, Any, None]) -> None:
     """On a cancel, let a create in flight answer if it is quick: that saves a long search for its pod."""
     task = asyncio.ensure_future(create)
     try:
-        await asyncio.shield(task)
+        await shielded(task)
     except asyncio.CancelledError:
         await uninterrupted(_settle(task))
         raise

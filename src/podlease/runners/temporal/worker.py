@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from temporalio.worker import Worker
 
-from podlease.concurrency import every, in_background, uninterrupted
+from podlease.concurrency import every, in_background, shielded, uninterrupted
 from podlease.context import Context
 from podlease.db.admission import Limits
 from podlease.errors import InputError
@@ -78,7 +78,7 @@ async def _run_worker_once(context: Context, temporal: Temporal, vault: Vault) -
     try:
         # Again and again, in case Temporal has lost its state.
         async with in_background(every(30, temporal.schedule_reaper)):
-            await asyncio.shield(running)
+            await shielded(running)
     finally:
         await uninterrupted(_stop(worker, running, runner))
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from podlease.concurrency import uninterrupted
+from podlease.concurrency import shielded, uninterrupted
 from podlease.testing.machines.pods import Pod
 from podlease.testing.machines.smi import smi_xml
 
@@ -71,7 +71,7 @@ class ProcessRuntime:
         stop = asyncio.Event()
         container = asyncio.ensure_future(self._container(pod, self._environment(pod, env), stop))
         try:
-            return await asyncio.shield(container)
+            return await shielded(container)
         finally:
             stop.set()
             await uninterrupted(asyncio.wait([container]))
