@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated, NoReturn
 
 import typer
@@ -28,29 +29,30 @@ from podlease.cli.commands import (
     worker,
 )
 from podlease.cli.common import CANCELLED, exit_code_of, say
+from podlease.cli.help_sections import SectionedGroup, add_command
 from podlease.cli.output import streams
 
 app = typer.Typer(
     name="podlease",
+    cls=SectionedGroup,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     no_args_is_help=True,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-for command in (
-    *(init.init, plan.plan, run.run, run.attach, endpoint.endpoint),
-    *(jobs.jobs, jobs.status, jobs.logs, cancel.cancel, jobs.fetch),
-    *(pod.exec_, pod.shell, pod.cp, pod.forward, pod.rerun),
-    *(housekeeping.rm, housekeeping.prune),
-    *(plan.offers, market.probe, market.match),
-    *(reap.reap, costs.costs, doctor.doctor, serve.serve, worker.worker),
-):
-    # Left to itself, the list of commands cuts each description off at one line.
-    summary = (command.__doc__ or "").partition(". ")[0].rstrip(".") + "."
-    app.command(command.__name__.rstrip("_"), short_help=summary)(command)
-app.add_typer(tiers.app, name="tiers")
-app.add_typer(weights.app, name="weights")
+_SECTIONS: dict[str, list[Callable[..., None] | typer.Typer]] = {
+    "Start a job": [init.init, plan.plan, run.run, endpoint.endpoint],
+    "Follow a job": [jobs.jobs, jobs.status, jobs.logs, run.attach, cancel.cancel, jobs.fetch],
+    "Work on a job's pod": [pod.shell, pod.exec_, pod.cp, pod.forward, pod.rerun],
+    "Look at GPUs": [plan.offers, market.probe, market.match],
+    "See costs and clean up": [costs.costs, reap.reap, housekeeping.rm, housekeeping.prune],
+    "Set up": [doctor.doctor, tiers.app, weights.app],
+    "Run the service": [serve.serve, worker.worker],
+}
+for title, commands in _SECTIONS.items():
+    for command in commands:
+        add_command(app, title, command)
 
 
 def _show_version(wanted: bool) -> None:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from podlease.backends.base import Backend
     from podlease.jobs.tiers import ModelRouting
 
-app = typer.Typer(rich_markup_mode=None, invoke_without_command=True)
+app = typer.Typer(name="tiers", rich_markup_mode=None, invoke_without_command=True)
 
 Tier = Annotated[str, typer.Argument(metavar="TIER", help="small, medium or large.")]
 

@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 app = typer.Typer(
-    help="Mirror model weights in the bucket, for pods to pull.", rich_markup_mode=None, no_args_is_help=True
+    name="weights",
+    help="Mirror model weights in the bucket, for pods to pull.",
+    rich_markup_mode=None,
+    no_args_is_help=True,
 )
 
 
