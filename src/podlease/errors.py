@@ -27,6 +27,10 @@ class NotFoundError(InputError):
     """No such job, artifact or tier."""
 
 
+class ForbiddenError(InputError):
+    """Only an administrator may do this."""
+
+
 class MissingRoutingError(InputError):
     """A tier has no `ModelRouting` row."""
 

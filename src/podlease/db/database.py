@@ -13,6 +13,7 @@ from podlease.db.outbox import Outbox
 from podlease.db.removals import Removals
 from podlease.db.shares import Shares
 from podlease.db.tiers import Tiers
+from podlease.db.users import Logins, Users
 from podlease.db.workflows import Workflows
 
 
@@ -28,6 +29,8 @@ class Database:
         self.removals = Removals(connections, now)
         self.shares = Shares(connections)
         self.tiers = Tiers(connections)
+        self.users = Users(connections, now)
+        self.logins = Logins(connections, now)
         self.installation = Installation(connections)
         self.workflows = Workflows(connections, now)
         self.outbox = Outbox(connections, now)

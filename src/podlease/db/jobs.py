@@ -34,7 +34,7 @@ class Jobs:
         with self._connections.read() as connection:
             row = connection.execute(_RECORD, {"job": job_id}).first() if 0 < job_id <= MAX_JOB_ID else None
         if row is None:
-            raise NotFoundError(f"There is no job {job_id}. `podlease jobs` lists them.")
+            raise no_such_job(job_id)
         return _record(row)
 
     def definition(self, job_id: int) -> JobDefinition:
@@ -200,6 +200,10 @@ class Jobs:
         if_changed = UPDATE_JOB.where(jobs.c.status != status)
         if connection.execute(if_changed, {"job": job_id, "status": status, **values}).rowcount:
             append_events(connection, job_id, [NewEvent("status", {"status": status}, self._now())])
+
+
+def no_such_job(job_id: int) -> NotFoundError:
+    return NotFoundError(f"There is no job {job_id}. `podlease jobs` lists them.")
 
 
 def _record(row: Row[Any]) -> JobRecord:

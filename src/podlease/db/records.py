@@ -18,6 +18,18 @@ UNDER_WAY = ("queued", "provisioning", "starting", "running", "collecting")
 Runner = Literal["direct", "temporal"]
 
 
+@dataclass(frozen=True)
+class Owner:
+    """The user to whom a job belongs."""
+
+    id: int
+    name: str
+
+
+# This is the owner of what is done with the server's own token, or without a server. It has no row in `users`.
+NO_USER = Owner(0, "administrator")
+
+
 class GroupDefinition(BaseModel):
     """What makes a job the parent of a group."""
 
@@ -103,6 +115,7 @@ class JobRecord:
     parent: int | None
     group_kind: str | None
     removed_at: float | None
+    owner_id: int
 
     @property
     def ended(self) -> bool:
@@ -126,6 +139,8 @@ class Submission:
     # The USD an hour for which the job queues under a server's limits. None for a job that does not queue.
     reserved_price: float | None = None
     parent: int | None = None
+    owner: str = NO_USER.name
+    owner_id: int = NO_USER.id
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from podlease.db.columns import Text
 
-HEAD = "0007"
+HEAD = "0008"
 
 metadata = MetaData()
 
@@ -78,7 +78,11 @@ jobs = Table(
     Column("group_kind", Text),
     # The job's sweep and `--set` values.
     Column("parameters", JSON(none_as_null=True)),
+    # The name and id of the user who submitted the job. The defaults stand for the server's own token.
+    Column("owner", Text, nullable=False, server_default="administrator"),
+    Column("owner_id", Integer, nullable=False, server_default="0"),
     Index("jobs_by_status", "status", "id"),
+    Index("jobs_by_owner", "owner_id", "id"),
     sqlite_autoincrement=True,
 )
 
@@ -184,6 +188,29 @@ model_routing = Table(
     Column("max_rounds", Integer, nullable=False),
     Column("vllm_args", Text),
     Column("target_agents", Integer, nullable=False),
+)
+
+users = Table(
+    "users",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    # Null once the user is removed. The row stays, so that its limits hold for the jobs that are left.
+    Column("token_digest", Text, unique=True),
+    Column("admin", Boolean, nullable=False),
+    # The USD for each calendar month in UTC, and the most pods at once. Null is no limit.
+    Column("monthly_budget", Double),
+    Column("max_pods", Integer),
+    Column("created_at", Double, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+# The dashboard's logins. `service.credentials` explains the digest.
+logins = Table(
+    "logins",
+    metadata,
+    Column("digest", Text, primary_key=True),
+    Column("expires_at", Double, nullable=False),
 )
 
 # One row.

@@ -171,6 +171,8 @@ class Job(_View):
     ends_at: datetime | None = None
     # This is when `rm` or `prune` deleted the job's files.
     removed_at: datetime | None = None
+    # This is the name of the user who submitted the job.
+    owner: str = "administrator"
 
     _origin: _Origin = PrivateAttr(_Origin())
 

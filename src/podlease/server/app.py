@@ -19,6 +19,7 @@ from podlease.server.api import (
     streams,
     submit,
 )
+from podlease.server.auth import RevocationMiddleware
 from podlease.server.endpoints import EndpointMiddleware
 from podlease.server.http.middleware import TokenAndSizeMiddleware
 from podlease.server.http.problems import answer_with_problems, documented
@@ -62,6 +63,7 @@ def create_app(state: ServerState) -> FastAPI:
     )
     app.state.podlease = state
     app.add_middleware(TokenAndSizeMiddleware, state=state)
+    app.add_middleware(RevocationMiddleware)
     app.add_middleware(EndpointMiddleware, state=state)
     answer_with_problems(app)
     for routes in (submit, jobs, streams, events, market, reap, housekeeping, destinations, costs):

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from fastapi import FastAPI, HTTPException, Request, Response
+from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from podlease.server.auth import authenticate
+from podlease.server.auth import CHALLENGE, authenticate
 from podlease.server.http.cache import AdaptiveCache
 from podlease.server.state import ServerState
-from podlease.service.access import ADMINISTRATOR
+from podlease.service.access import ADMINISTRATOR, require_administrator
 from podlease.service.reports import Reports, by_phase
 
 _RECENT_PODS = 200
@@ -33,13 +33,14 @@ def mount(app: FastAPI, state: ServerState) -> None:
     reports = state.service_for(ADMINISTRATOR).reports
     history = AdaptiveCache(lambda: list(_history(reports)))
 
-    @app.get("/metrics", include_in_schema=False)
-    def metrics(request: Request) -> Response:
-        if authenticate(request, state.token) != ADMINISTRATOR:
-            detail = (
-                "/metrics needs the header `Authorization: Bearer TOKEN`, with the server's PODLEASE_TOKEN."
-            )
-            raise HTTPException(401, detail, {"WWW-Authenticate": "Bearer"})
+    async def from_an_administrator(request: Request) -> None:
+        if (principal := await authenticate(request, state.credentials)) is None:
+            detail = "/metrics needs the header `Authorization: Bearer TOKEN`, with an administrator's token."
+            raise HTTPException(401, detail, CHALLENGE)
+        require_administrator(principal, "read /metrics")
+
+    @app.get("/metrics", include_in_schema=False, dependencies=[Depends(from_an_administrator)])
+    def metrics() -> Response:
         text = generate_latest(_Scrape([*_present(reports), *history()]))
         return Response(text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Cache-Control": "no-store"})
 

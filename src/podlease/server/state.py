@@ -9,6 +9,7 @@ from fastapi import Depends, Request
 from podlease.context import Context
 from podlease.server.listings import Listings
 from podlease.service.access import Principal
+from podlease.service.credentials import Credentials
 from podlease.service.jobs import JobService
 from podlease.service.runner import JobRunner
 
@@ -26,6 +27,10 @@ class ServerState:
     # This is set when the server is shutting down, so that streams which would never end let go.
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     listings: Listings = field(default_factory=Listings, repr=False)
+
+    @property
+    def credentials(self) -> Credentials:
+        return Credentials(self.context, self.token)
 
     def service_for(self, principal: Principal) -> JobService:
         return JobService(self.context, principal, self.runner)

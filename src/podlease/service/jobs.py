@@ -36,7 +36,7 @@ from podlease.market.ranking import Ranking, rank
 from podlease.parsing.locations import Location
 from podlease.runners.direct import standby_for
 from podlease.service import direct, housekeeping, pod_access, reaping
-from podlease.service.access import Principal, visible_job
+from podlease.service.access import Principal, own_name, require_administrator, visible_job
 from podlease.service.endpoints import Endpoints
 from podlease.service.reports import Reports
 from podlease.service.runner import Idempotency, JobRunner
@@ -148,7 +148,7 @@ class JobService:
 
     def replayed(self, idempotency: Idempotency) -> int | None:
         """The job that an earlier request with this key made."""
-        return self._runner.replayed(idempotency)
+        return self._runner.replayed(self._own(idempotency))
 
     async def submit(
         self, plan: Plan, secrets: Mapping[str, str], idempotency: Idempotency | None = None
@@ -159,7 +159,9 @@ class JobService:
         pinned = [file for each in (plan, *plan.members) for file in each.definition.pinned]
         for source in {file.location.root for file in pinned if file.prefix}:
             self._with_files(int(source))
-        return await self._runner.submit(plan, secrets, idempotency)
+        return await self._runner.submit(
+            replace(plan, owner=self.principal.owner), secrets, idempotency and self._own(idempotency)
+        )
 
     async def drive(self, job_id: int, *, detach: bool = False) -> None:
         """Drive a job of the direct runner in this process."""
@@ -202,7 +204,14 @@ class JobService:
         self, *, statuses: Sequence[str] = (), tier: str | None = None, before: int | None = None, limit: int
     ) -> list[Job]:
         """The jobs, newest first and without their artifacts. `before` is the previous page's last id."""
-        found = job_views(self._db, statuses=statuses, tier=tier, before=before, limit=limit)
+        found = job_views(
+            self._db,
+            statuses=statuses,
+            tier=tier,
+            before=before,
+            limit=limit,
+            owner_id=self.principal.only_owner,
+        )
         return [self.endpoints.describe(self._db, job) for job in found]
 
     def events(
@@ -286,22 +295,32 @@ class JobService:
         providers = self._context.providers_named(provider).values()
         return rank(await offers_of(providers, count, countries, log.warning), demand)
 
+    def tier_models(self) -> dict[str, str]:
+        """Each tier's model, which any user may know, since their own jobs show it."""
+        return {routing.tier: routing.model_id for routing in self._db.tiers.all()}
+
     def routings(self) -> list[ModelRouting]:
+        require_administrator(self.principal, "read the tiers")
         return self._db.tiers.all()
 
     def routing(self, tier: str) -> ModelRouting:
+        require_administrator(self.principal, "read the tiers")
         return self._db.tiers.get(tier)
 
     def set_routing(self, routing: ModelRouting) -> None:
+        require_administrator(self.principal, "change the tiers")
         self._db.tiers.put(routing)
 
     def delete_routing(self, tier: str) -> None:
+        require_administrator(self.principal, "change the tiers")
         self._db.tiers.delete(tier)
 
     async def reap(self, provider: str | None, *, dry_run: bool) -> ReapReport:
+        require_administrator(self.principal, "reap pods, which the server also does by itself")
         return await reaping.reap(self._context, provider, dry_run=dry_run)
 
     async def delete_stranger(self, provider: str, pod_id: str) -> None:
+        require_administrator(self.principal, "delete a pod that no job has")
         await reaping.delete_stranger(self._context, provider, pod_id)
 
     def check_database(self) -> None:
@@ -332,6 +351,9 @@ class JobService:
         return contextlib.aclosing(
             Sources(self._context, find_job, prefix_of, on_server=on_server, hub_token=hub_token)
         )
+
+    def _own(self, idempotency: Idempotency) -> Idempotency:
+        return replace(idempotency, key=own_name(self.principal, idempotency.key))
 
     def _with_files(self, job_id: int) -> JobRecord:
         job = self._visible(job_id)

@@ -30,7 +30,7 @@ class Reports:
         return day_of(self._db.now())
 
     def costs(self, by: By, since: date | None, until: date | None) -> Costs:
-        return costs.costs(self._db, by, since, until)
+        return costs.costs(self._db, by, since, until, self._principal.only_owner)
 
     def job_summary(self, job_id: int) -> Job:
         """The job without its artifacts."""
@@ -58,7 +58,7 @@ class Reports:
         return pages.artifact_page(self._db, self._visible(job_id), offset, limit)
 
     def unreleased_pods(self) -> list[UnreleasedPod]:
-        return totals.unreleased_pods(self._db)
+        return totals.unreleased_pods(self._db, self._principal.only_owner)
 
     def jobs_by_status(self) -> dict[str, int]:
         return totals.jobs_by_status(self._db)

@@ -6,7 +6,14 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from podlease.db.records import JobDefinition
-from podlease.errors import InputError, MissingRoutingError, NetworkError, NotFoundError, PodleaseError
+from podlease.errors import (
+    ForbiddenError,
+    InputError,
+    MissingRoutingError,
+    NetworkError,
+    NotFoundError,
+    PodleaseError,
+)
 from podlease.estimate.forecast import Estimate
 from podlease.jobs.views import Job
 from podlease.market.offer import Offer
@@ -37,6 +44,8 @@ class Problem(BaseModel):
         """What the same request would have raised without a server in between."""
         if self.type == NO_ROUTING:
             return MissingRoutingError(self.detail)
+        if self.status == 403:
+            return ForbiddenError(self.detail)
         if self.status == 404:
             return NotFoundError(self.detail)
         if self.status < 500:

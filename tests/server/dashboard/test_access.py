@@ -4,7 +4,8 @@ import pytest
 from support.server import TOKEN
 from support.stored_jobs import MIDNIGHT, add_job, add_pod
 
-from podlease.server.dashboard.sessions import SESSION_SECONDS, Sessions
+from podlease.service.access import ADMINISTRATOR
+from podlease.service.credentials import LOGIN_SECONDS, Credentials
 
 COOKIE = "podlease_session"
 
@@ -50,28 +51,43 @@ def test_a_login_leads_back_to_a_page_of_the_dashboard_only(visitor, then, lands
     assert visitor.post("/login", data={"token": TOKEN, "then": then}).headers["Location"] == lands
 
 
-def test_a_session_ends_with_time_and_can_not_be_prolonged(member, clock):
-    expires, rest = member.cookies[COOKIE].split(".", 1)
-    clock.now += SESSION_SECONDS - 1
+def test_a_login_ends_with_time(member, clock):
+    clock.now += LOGIN_SECONDS - 1
     assert member.get("/").status_code == 200
     clock.now += 1
     assert member.get("/").status_code == 401
-    member.cookies.clear()
-    assert member.get("/", headers={"Cookie": f"{COOKIE}={int(expires) + 99}.{rest}"}).status_code == 401
 
 
-def test_a_session_holds_on_any_front_with_the_same_token(member, clock):
-    assert Sessions(TOKEN, clock).form_key(member) == form_key(member)
-    assert Sessions("a new token", clock).form_key(member) is None
+def test_a_login_holds_on_any_server_with_the_same_token(member, front):
+    login, context = member.cookies[COOKIE], front.state.context
+    assert Credentials(context, TOKEN).principal_of_login(login) == ADMINISTRATOR
+    assert Credentials(context, "a new token").principal_of_login(login) is None
+
+
+def test_log_out_ends_that_login_on_the_server_and_no_other(member, front):
+    other, copied = front.state.credentials.begin_login(TOKEN), member.cookies[COOKIE]
+    assert member.post("/logout", data={"key": form_key(member)}).status_code == 303
+    assert member.get("/", headers={"Cookie": f"{COOKIE}={copied}"}).status_code == 401
+    assert member.get("/", headers={"Cookie": f"{COOKIE}={other}"}).status_code == 200
+
+
+def test_log_out_works_from_a_tab_that_is_older_than_a_second_login(member):
+    first, old_tabs_key = member.cookies[COOKIE], form_key(member)
+    member.post("/login", data={"token": TOKEN})
+    second = member.cookies[COOKIE]
+
+    assert member.post("/jobs/1/cancel", data={"key": old_tabs_key}).status_code == 403
+    assert member.post("/logout", data={"key": old_tabs_key}).status_code == 303
+
+    for login in (first, second):
+        assert member.get("/", headers={"Cookie": f"{COOKIE}={login}"}).status_code == 401
 
 
 def test_a_form_needs_its_own_sessions_key_and_origin(member, db):
-    job, earlier = add_job(db), form_key(member)
-    member.post("/login", data={"token": TOKEN})
-    key = form_key(member)
+    job, key = add_job(db), form_key(member)
 
     for path in ("/jobs/1/cancel", "/logout"):
-        for data in ({}, {"key": earlier}, {"key": "ü"}):
+        for data in ({}, {"key": key[::-1]}, {"key": "ü"}):
             assert member.post(path, data=data).status_code == 403
         assert (
             member.post(path, data={"key": key}, headers={"Sec-Fetch-Site": "same-site"}).status_code == 403

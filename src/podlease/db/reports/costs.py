@@ -1,4 +1,4 @@
-"""What pods cost over a span of days, by day, job, tier or GPU type. Days are UTC."""
+"""What pods cost over a span of days, by day, job, tier, GPU type, user or provider. Days are UTC."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from typing import Literal
 
 from pydantic import BaseModel
-from sqlalchemy import case, or_, select
+from sqlalchemy import case, func, or_, select
 
 from podlease.db.database import Database
 from podlease.db.reports.charges import MICRO, Charge, Purpose, counted_until
@@ -14,11 +14,13 @@ from podlease.db.schema import events, jobs, leases
 from podlease.errors import InputError
 from podlease.shared.reasons import LOST_REASONS
 
-By = Literal["day", "job", "tier", "gpu"]
+By = Literal["day", "job", "tier", "gpu", "user", "provider"]
 
 DEFAULT_DAYS = 30
 _DAY = 86400
 _FIRST_DAY = date(1970, 1, 1)
+
+_GROUPED_BY = {"job": "job_id", "tier": "tier", "gpu": "gpu_type", "user": "owner", "provider": "provider"}
 
 _GIVEN_UP = leases.c.end_reason.in_(LOST_REASONS)
 _LAST_PROGRESS = (
@@ -34,7 +36,8 @@ _PODS = (
         *leases.c["job_id", "gpu_type", "price_per_hour", "asked_at", "ended_at", "run_at", "end_reason"],
         *leases.c["deadline", "heard_at"],
         case((_GIVEN_UP, _LAST_PROGRESS)).label("progress_at"),
-        *jobs.c["name", "tier"],
+        *jobs.c["name", "tier", "owner"],
+        func.coalesce(leases.c.provider, jobs.c.provider).label("provider"),
         jobs.c.ended_at.label("job_ended_at"),
     )
     .join_from(leases, jobs)
@@ -54,9 +57,9 @@ class Spend(BaseModel):
 
 
 class CostRow(Spend):
-    """The spend of one day, job, tier or GPU type."""
+    """The spend of one day, job, tier, GPU type, user or provider."""
 
-    # The day, the job's id, the tier or the GPU type.
+    # The day, the job's id, the tier, the GPU type, or the name of the user or provider.
     key: int | str
     # The job's name, in a report by job.
     name: str | None = None
@@ -99,7 +102,13 @@ def day_of(at: float) -> date:
     return _FIRST_DAY + timedelta(days=at // _DAY)
 
 
-def costs(db: Database, by: By = "day", since: date | None = None, until: date | None = None) -> Costs:
+def costs(
+    db: Database,
+    by: By = "day",
+    since: date | None = None,
+    until: date | None = None,
+    owner_id: int | None = None,
+) -> Costs:
     """Both days are included. Pods that still bill count up to this moment, or to their deadline."""
     now = db.now()
     until = until or day_of(now)
@@ -112,11 +121,13 @@ def costs(db: Database, by: By = "day", since: date | None = None, until: date |
     query = _PODS.where(
         or_(leases.c.ended_at >= opens, leases.c.ended_at.is_(None)), leases.c.asked_at + 0 < closes
     )
+    if owner_id is not None:
+        query = query.where(jobs.c.owner_id == owner_id)
     with db.connections.read() as connection:
         for number, pod in enumerate(connection.execute(query.execution_options(yield_per=1000))):
             last = counted_until(pod.ended_at, pod.deadline, pod.heard_at, now)
             charge = Charge(pod.price_per_hour, pod.asked_at, last)
-            group = {"job": pod.job_id, "tier": pod.tier, "gpu": pod.gpu_type or "none"}.get(by)
+            group = None if by == "day" else getattr(pod, _GROUPED_BY[by]) or "none"
             for purpose, start, end in charge.purposes(
                 given_up=pod.end_reason in LOST_REASONS,
                 run_at=pod.run_at,
@@ -136,6 +147,6 @@ def costs(db: Database, by: By = "day", since: date | None = None, until: date |
         CostRow.model_validate({"key": key, "name": tally.name, **tally.figures()})
         for key, tally in sorted(tallies.items())
     ]
-    if by in ("tier", "gpu"):
+    if by not in ("day", "job"):
         rows.sort(key=lambda row: -row.total_usd)
     return Costs(by=by, since=since, until=until, rows=rows, total=Spend.model_validate(total.figures()))

@@ -46,9 +46,12 @@ def job_views(
     tier: str | None = None,
     before: int | None = None,
     limit: int = 50,
+    owner_id: int | None = None,
 ) -> list[Job]:
     """Newest first, without their artifacts, and without members. `before` is the last id of the previous page."""
     query = select(*_SHOWN).where(jobs.c.parent.is_(None)).order_by(jobs.c.id.desc()).limit(limit)
+    if owner_id is not None:
+        query = query.where(jobs.c.owner_id == owner_id)
     if statuses:
         query = query.where(jobs.c.status.in_(statuses))
     if tier is not None:

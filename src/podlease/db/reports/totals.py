@@ -31,11 +31,13 @@ class UnreleasedPod:
         return self.job_status in ENDED
 
 
-def unreleased_pods(db: Database) -> list[UnreleasedPod]:
+def unreleased_pods(db: Database, owner_id: int | None = None) -> list[UnreleasedPod]:
     """The pods that are not known to be gone. Those whose deletion is unconfirmed come first."""
     idle = jobs.c.definition["params", "engine_config", "idle"].as_float()
     window = func.coalesce(idle, jobs.c.definition["params", "watchdogs", "lease"].as_float())
     query = LEASES.add_columns(jobs.c.name, jobs.c.status, window).join_from(leases, jobs).where(IS_UNCLOSED)
+    if owner_id is not None:
+        query = query.where(jobs.c.owner_id == owner_id)
     held, now = [], db.now()
     with db.connections.read() as connection:
         for *columns, name, status, lease_seconds in connection.execute(query):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from podlease.db.records import JobDefinition
+from podlease.db.records import NO_USER, JobDefinition, Owner
 from podlease.errors import InputError
 from podlease.estimate.forecast import Estimate
 from podlease.estimate.totals import total_estimate
@@ -55,6 +55,8 @@ class Plan:
     members: list["Plan"] = field(default_factory=list)
     # Whether this member has nothing to do, since the job that it resumes has completed.
     is_done: bool = False
+    # The job is stored as this user's, and so are its members.
+    owner: Owner = NO_USER
 
     @property
     def estimate(self) -> Estimate | None:

@@ -50,6 +50,8 @@ async def submit(
         request_digest=request_digest,
         sealed_secrets=sealed_secrets,
         reserved_price=None if runner == "direct" or offer is None else offer.price_per_hour,
+        owner=plan.owner.name,
+        owner_id=plan.owner.id,
     )
     definition = plan.definition
     if definition.params.is_endpoint:

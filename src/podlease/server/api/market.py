@@ -45,12 +45,12 @@ async def describe_the_server(state: State) -> ServerFacts:
     )
 
 
-@router.get("/tiers")
+@router.get("/tiers", responses=documented(403))
 def list_tiers(service: Jobs) -> list[ModelRouting]:
     return service.routings()
 
 
-@router.get("/tiers/{tier}", responses=documented(404))
+@router.get("/tiers/{tier}", responses=documented(403, 404))
 def get_a_tier(tier: Tier, service: Jobs) -> ModelRouting:
     try:
         return service.routing(_known(tier))
@@ -58,7 +58,7 @@ def get_a_tier(tier: Tier, service: Jobs) -> ModelRouting:
         raise NotFoundError(str(error)) from None
 
 
-@router.put("/tiers/{tier}", responses=documented(400, 404, 413, 422))
+@router.put("/tiers/{tier}", responses=documented(400, 403, 404, 413, 422))
 def set_a_tier(tier: Tier, row: TierRow, service: Jobs) -> ModelRouting:
     """Replaces the row, or adds it. Jobs that exist keep what they were given."""
     if row.tier not in (_known(tier), None):
@@ -68,7 +68,7 @@ def set_a_tier(tier: Tier, row: TierRow, service: Jobs) -> ModelRouting:
     return routing
 
 
-@router.delete("/tiers/{tier}", status_code=204, responses=documented(404))
+@router.delete("/tiers/{tier}", status_code=204, responses=documented(403, 404))
 def delete_a_tier(tier: Tier, service: Jobs) -> None:
     """Removes the row. Jobs of that tier are then refused, with a 500."""
     service.delete_routing(_known(tier))

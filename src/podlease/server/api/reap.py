@@ -9,7 +9,7 @@ from podlease.server.http.problems import documented
 from podlease.server.state import Jobs
 from podlease.service.schemas import Deletion, ReapReport
 
-router = APIRouter(prefix="/reap", responses=documented(422))
+router = APIRouter(prefix="/reap", responses=documented(403, 422))
 
 
 @router.post("")

@@ -1,4 +1,4 @@
-"""UploadStore, plans and new jobs."""
+"""Uploads, plans and new jobs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -55,9 +55,9 @@ def _body(kind: str, schema: dict[str, str]) -> dict[str, Any]:
     status_code=201,
     openapi_extra=_body(OCTETS, {"type": "string", "format": "binary"}),
 )
-async def upload_files(request: Request, state: State) -> Upload:
-    """The body is an uncompressed tar of regular files and folders. Any number of jobs can use it."""
-    return await UploadStore(state).add(request.stream())
+async def upload_files(request: Request, state: State, service: Jobs) -> Upload:
+    """The body is an uncompressed tar of regular files and folders. Any number of your jobs can use it."""
+    return await UploadStore(state).add(service.principal, request.stream())
 
 
 @router.post(
@@ -133,7 +133,7 @@ async def _pack(state: ServerState, service: JobService, asked: JobRequest, pack
     for number, upload_id in enumerate(dict.fromkeys(filter(None, ids))):
         with disk_errors():
             (folder := packed.parent / f"upload-{number}").mkdir()
-        uploads[upload_id] = await UploadStore(state).fetch(upload_id, folder)
+        uploads[upload_id] = await UploadStore(state).fetch(service.principal, upload_id, folder)
     fetched = None
     try:
         if reads_locations(job_file := _job_file(asked)):

@@ -1,6 +1,7 @@
 """Archives that wait for a job. They are kept in the bucket if there is one, so any server can use them.
 
-An upload's id is its expiry and its SHA-256, so nothing about it needs a row.
+An upload's id is its expiry and its SHA-256, so nothing about it needs a row. A user's upload is stored
+under that id and the user's own, so nobody else finds it.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from podlease.errors import NotFoundError, PodleaseError
 from podlease.jobs.inputs.tar import read_archive
 from podlease.server.http.problems import BodyError
 from podlease.server.state import ServerState
+from podlease.service.access import ADMINISTRATOR, Principal
 from podlease.service.schemas import Upload
 from podlease.storage.folder import disk_errors
 
@@ -53,19 +55,19 @@ class UploadStore:
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
-    async def add(self, body: AsyncIterator[bytes]) -> Upload:
+    async def add(self, principal: Principal, body: AsyncIterator[bytes]) -> Upload:
         async with self.scratch() as scratch:
             path = scratch / "upload.tar"
             digest = await _save(body, path)
             size = await run_in_threadpool(self._check, path)
             expiry = int(self._now()) + UPLOAD_SECONDS
             upload = Upload(id=f"{expiry}-{digest}", size=size, sha256=digest, expires_at=expiry)
-            await self._store.take({f"{_PREFIX}{upload.id}": path})
+            await self._store.take({_key(principal, upload.id): path})
         return upload
 
-    async def fetch(self, upload_id: str, scratch: Path) -> Path:
+    async def fetch(self, principal: Principal, upload_id: str, scratch: Path) -> Path:
         """The upload as a file on this machine, for reading only."""
-        key, path = f"{_PREFIX}{upload_id}", scratch / "upload.tar"
+        key, path = _key(principal, upload_id), scratch / "upload.tar"
         if _expiry(key) > self._now():
             if (self._folder.root / key).is_file():
                 return self._folder.root / key
@@ -104,9 +106,13 @@ def flush(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def _key(principal: Principal, upload_id: str) -> str:
+    return f"{_PREFIX}{upload_id}" + ("" if principal == ADMINISTRATOR else f"-{principal.id}")
+
+
 def _expiry(key: str) -> float:
     """When an upload expires. Anything else under the prefix is somebody else's, and never does."""
-    found = re.fullmatch(f"{_PREFIX}({UPLOAD_ID})", key)
+    found = re.fullmatch(f"{_PREFIX}({UPLOAD_ID})(-[0-9]+)?", key)
     return int(found[1].partition("-")[0]) if found else float("inf")
 
 

@@ -15,7 +15,7 @@ from starlette.staticfiles import StaticFiles
 from podlease.errors import NotFoundError, PodleaseError
 from podlease.jobs.views import Artifact
 from podlease.server.api.events import log_response
-from podlease.server.auth import authenticate, principal_of_token
+from podlease.server.auth import authenticate
 from podlease.server.dashboard.pages import Pages
 from podlease.server.dashboard.rendering import STATIC, render
 from podlease.server.dashboard.sessions import Sessions, from_elsewhere
@@ -62,16 +62,18 @@ class _PageRoute(APIRoute):
 
 def mount(app: FastAPI, state: ServerState) -> None:
     now = state.context.world.now
-    sessions, pages = Sessions(state.token, now), Pages()
+    sessions, pages = Sessions(state), Pages()
 
     async def logged_in(request: Request) -> None:
-        request.state.principal = authenticate(request, state.token) or sessions.principal(request)
+        by_token = await authenticate(request, state.credentials)
+        request.state.has_token = by_token is not None
+        request.state.principal = by_token or await sessions.principal(request)
         if request.state.principal is None:
             raise _NoLoginError
 
     async def own_form(request: Request, key: Field = "") -> None:
         # Another site can't make a browser send the token's header, so a script that has it needs no key.
-        trusted = sessions.sent_form(request, key) or authenticate(request, state.token) is not None
+        trusted = sessions.sent_form(request, key) or request.state.has_token
         if from_elsewhere(request) or not trusted:
             raise HTTPException(403, _STALE_FORM)
 
@@ -89,16 +91,15 @@ def mount(app: FastAPI, state: ServerState) -> None:
     async def login(request: Request, token: Field = "", then: Field = "/") -> Response:
         if from_elsewhere(request):
             raise HTTPException(403, _STALE_FORM)
-        if principal_of_token(token, state.token) is None:
-            return _login_page(then, wrong=True)
         response = RedirectResponse(_own_page(then), 303)
-        sessions.begin(request, response)
-        return response
+        return response if await sessions.begin(request, response, token) else _login_page(then, wrong=True)
 
-    @private.post("/logout", dependencies=[Depends(own_form)])
-    async def logout() -> Response:
+    @private.post("/logout")
+    async def logout(request: Request, key: Field = "") -> Response:
+        if from_elsewhere(request) or not (sessions.gave_form(key) or request.state.has_token):
+            raise HTTPException(403, _STALE_FORM)
         response = RedirectResponse("/login", 303)
-        sessions.end(response)
+        await sessions.end(request, response)
         return response
 
     @private.get("/")

@@ -1,59 +1,67 @@
-"""Logins. A session is a signed cookie, so any server that has the token can check it."""
+"""The dashboard's side of a login: its cookie, and the key that its forms carry."""
 
 import hmac
-import re
-import secrets
-from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 
-from podlease.service.access import ADMINISTRATOR, Principal
+from podlease.server.auth import identify, stop_rechecking
+from podlease.server.state import ServerState
+from podlease.service.access import Principal
+from podlease.service.credentials import LOGIN_SECONDS, digest_of
 
-SESSION_SECONDS = 7 * 86400
 _COOKIE = "podlease_session"
-_SESSION = re.compile(r"(?P<claim>(?P<expires>[0-9]{1,12})\.[0-9a-f]{32})\.(?P<signature>[0-9a-f]{64})")
+_TAG_CHARS = 32
 
 
 class Sessions:
-    """Begins, checks and ends the dashboard's logins."""
+    """Begins, checks and ends the dashboard's logins. They are kept in the database, so any server knows them."""
 
-    def __init__(self, token: str, now: Callable[[], float]) -> None:
-        self._token, self._now = token, now
+    def __init__(self, state: ServerState) -> None:
+        self._credentials, self._token = state.credentials, state.token
 
-    def principal(self, request: Request) -> Principal | None:
-        """Who is logged in. Only the server's token signs a session, so that is the administrator."""
-        return None if self.form_key(request) is None else ADMINISTRATOR
+    async def principal(self, request: Request) -> Principal | None:
+        """Who is logged in."""
+        return await identify(request, lambda: self._credentials.principal_of_login(_login(request)))
 
-    def begin(self, request: Request, response: Response) -> None:
-        claim = f"{int(self._now()) + SESSION_SECONDS}.{secrets.token_hex(16)}"
+    async def begin(self, request: Request, response: Response, token: str) -> bool:
+        """Log in whoever has this token, in place of the browser's earlier login. Says whether anyone has it."""
+        if (login := await run_in_threadpool(self._credentials.begin_login, token)) is None:
+            return False
+        await run_in_threadpool(self._credentials.end_login, _login(request))
         # It is lax, so that a link to a job works from a chat or a mail. No GET changes anything.
         response.set_cookie(
             _COOKIE,
-            f"{claim}.{self._sign('session', claim)}",
-            max_age=SESSION_SECONDS,
+            login,
+            max_age=LOGIN_SECONDS,
             httponly=True,
             samesite="lax",
             secure="https" in (request.url.scheme, urlsplit(request.headers.get("Origin", "")).scheme),
         )
+        return True
 
-    def end(self, response: Response) -> None:
+    async def end(self, request: Request, response: Response) -> None:
+        stop_rechecking(request)
+        await run_in_threadpool(self._credentials.end_login, _login(request))
         response.delete_cookie(_COOKIE, httponly=True)
 
     def form_key(self, request: Request) -> str | None:
-        """What this session's forms must carry, or None without a valid session."""
-        found = _SESSION.fullmatch(request.cookies.get(_COOKIE, ""))
-        if not found or not _same(found["signature"], self._sign("session", found["claim"])):
-            return None
-        return self._sign("form", found["claim"]) if self._now() < int(found["expires"]) else None
+        """What this login's forms must carry, or None for a request without a login's cookie."""
+        return self._signed(digest_of(_login(request))[:_TAG_CHARS]) if _login(request) else None
 
     def sent_form(self, request: Request, key: str) -> bool:
-        """Whether `key` came from a form that this session was given."""
+        """Whether `key` came from a form that this login was given."""
         expected = self.form_key(request)
         return expected is not None and _same(key, expected)
 
-    def _sign(self, purpose: str, claim: str) -> str:
-        return hmac.new(self._token.encode(), f"dashboard {purpose} {claim}".encode(), "sha256").hexdigest()
+    def gave_form(self, key: str) -> bool:
+        """Whether `key` came from a form of any login. A tab may be older than its browser's latest login."""
+        return _same(key, self._signed(key[:_TAG_CHARS]))
+
+    def _signed(self, tag: str) -> str:
+        message = f"dashboard form {tag}".encode(errors="replace")
+        return tag + hmac.new(self._token.encode(), message, "sha256").hexdigest()
 
 
 def from_elsewhere(request: Request) -> bool:
@@ -61,5 +69,9 @@ def from_elsewhere(request: Request) -> bool:
     return request.headers.get("Sec-Fetch-Site", "none") not in ("same-origin", "none")
 
 
+def _login(request: Request) -> str:
+    return request.cookies.get(_COOKIE, "")
+
+
 def _same(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))

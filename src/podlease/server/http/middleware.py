@@ -5,14 +5,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from podlease.errors import NetworkError
 from podlease.parsing.yaml_reader import MAX_DOCUMENT_BYTES
-from podlease.server.auth import authenticate
+from podlease.server.auth import CHALLENGE, authenticate
 from podlease.server.http.problems import answer, problem
 from podlease.server.state import ServerState
 from podlease.shared.formatting import binary_size
 
 MAX_BODY_BYTES = MAX_DOCUMENT_BYTES
-_NO_TOKEN = "The API needs the header `Authorization: Bearer TOKEN`, with the server's PODLEASE_TOKEN."
+_NO_TOKEN = "The API needs the header `Authorization: Bearer TOKEN`, with your PODLEASE_TOKEN."
+_UNCHECKED = "The token can't be checked, as the database does not answer. Try again shortly."
 
 
 class TokenAndSizeMiddleware:
@@ -29,9 +31,12 @@ class TokenAndSizeMiddleware:
             return await self._app(scope, receive, send)
         request, path = Request(scope), scope["path"]
         if path.startswith("/api"):
-            request.state.principal = authenticate(request, self._state.token)
+            try:
+                request.state.principal = await authenticate(request, self._state.credentials)
+            except NetworkError:
+                return await answer(problem(503, _UNCHECKED))(scope, receive, send)
             if request.state.principal is None:
-                refusal = answer(problem(401, _NO_TOKEN), {"WWW-Authenticate": "Bearer"})
+                refusal = answer(problem(401, _NO_TOKEN), CHALLENGE)
                 return await refusal(scope, receive, send)
             # `curl -d` calls JSON a form. No cookie counts here, so a real form gains nothing by this.
             MutableHeaders(scope=scope)["Content-Type"] = "application/json"

@@ -12,7 +12,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
-from podlease.errors import InputError, MissingRoutingError, NetworkError, NotFoundError, PodleaseError
+from podlease.errors import (
+    ForbiddenError,
+    InputError,
+    MissingRoutingError,
+    NetworkError,
+    NotFoundError,
+    PodleaseError,
+)
 from podlease.parsing.yaml_reader import Keys
 from podlease.service.schemas import NO_ROUTING, PROBLEM_JSON, Fault, Problem, pointer_to
 
@@ -20,6 +27,7 @@ _MAX_FAULTS = 20
 _MEANINGS = {
     400: "The request can't be read",
     401: "The bearer token is missing or wrong",
+    403: "Only an administrator may do this",
     404: "No such job, artifact or tier",
     409: "The job is not in a state for this",
     413: "The body is over the limit",
@@ -54,6 +62,8 @@ def problem_of(error: PodleaseError) -> Problem:
     """The problem, with its HTTP status, that stands for one of podlease's errors."""
     if isinstance(error, MissingRoutingError):
         return Problem(type=NO_ROUTING, title="The tier has no routing row", status=500, detail=str(error))
+    if isinstance(error, ForbiddenError):
+        return problem(403, str(error))
     if isinstance(error, NotFoundError):
         return problem(404, str(error))
     # On the command line a bucket that is out is a bad setting. Here it is nothing that the sender did.
