@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
-from podlease.concurrency import first_of
+from podlease.concurrency import first_of, in_background
 from podlease.context import open_context
 from podlease.server.api.uploads import UploadStore
 from podlease.server.app import create_app
 from podlease.server.auth import TOKEN_FILE, kept_token, make_token
+from podlease.server.http.connections import KEEP_ALIVE_SECONDS, Connections, connection_cap
 from podlease.server.http.listening import url_of
 from podlease.server.state import ServerState
 from podlease.service.durable import open_durable_runner
@@ -70,14 +71,16 @@ async def serve_http(state: ServerState, listener: socket.socket, ready: Callabl
         log_level="warning",
         access_log=False,  # Clients poll, and the dashboard's queries are nobody else's business.
         server_header=False,
-        timeout_keep_alive=75,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = _Server(config)
     async with asyncio.TaskGroup() as group:
-        group.create_task(server.serve([listener]))
+        group.create_task(server.serve(sockets=[]))  # `Connections` accepts in its place.
         ready()  # The socket is listening already.
-        await state.stopping.wait()
+        async with in_background(Connections(server, connection_cap()).serve(listener)):
+            await state.stopping.wait()
+        listener.close()
         server.should_exit = True
 
 

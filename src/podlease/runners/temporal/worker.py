@@ -22,6 +22,7 @@ from podlease.runners.temporal.group_workflow import GroupWorkflow
 from podlease.runners.temporal.orphans import OrphanedJobs
 from podlease.runners.temporal.vault import Vault
 from podlease.runners.temporal.workflow import JobWorkflow, ReapWorkflow
+from podlease.shared.open_files import allow_open_files
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ async def run_worker(context: Context) -> None:
             "For one machine, `podlease serve` alone is enough: it has a worker of its own."
         )
     context.providers_named()
+    allow_open_files(65536)  # Each job under way holds a socket or two.
     with json_logging.hiding(json_logging.keys_of(settings)):
         vault = Vault(settings, context.db, may_change_key=False)
         temporal = Temporal(context, settings.temporal_address)
