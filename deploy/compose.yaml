@@ -18,6 +18,7 @@ x-settings: &settings
   PODLEASE_MAX_PODS: ${PODLEASE_MAX_PODS:-}
   PODLEASE_MAX_USD_PER_HOUR: ${PODLEASE_MAX_USD_PER_HOUR:-}
   PODLEASE_WEBHOOK_URL: ${PODLEASE_WEBHOOK_URL:-}
+  PODLEASE_WEBHOOK_SECRET: ${PODLEASE_WEBHOOK_SECRET:-}
   # Rented pods can't reach this default: give MinIO a public address, or name another bucket.
   MINIO_ENDPOINT: ${MINIO_ENDPOINT:-http://minio:9000}
   MINIO_ACCESS_KEY: ${MINIO_ACCESS_KEY:-podlease}

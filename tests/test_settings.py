@@ -91,7 +91,7 @@ def test_the_hub_token_falls_back_on_a_login(tmp_path):
 
 
 def test_no_key_shows_in_a_repr():
-    names = ("RUNPOD_API_KEY", "PODLEASE_TOKEN", "PODLEASE_SECRET_KEY", "HF_TOKEN")
+    names = ("RUNPOD_API_KEY", "PODLEASE_TOKEN", "PODLEASE_SECRET_KEY", "HF_TOKEN", "TEMPORAL_API_KEY")
     lines = "MINIO_ENDPOINT=localhost:9\nPODLEASE_DATABASE_URL=postgres://u:hidden@h/d\n"
     assert "hidden" not in repr(load(BUCKET + lines + "".join(f"{name}=hidden\n" for name in names)))
 
@@ -112,6 +112,8 @@ def test_no_key_shows_in_a_repr():
         ("PODLEASE_POD_PREFIX=my pods", "PODLEASE_POD_PREFIX: expected"),
         ("PODLEASE_HOME=.env", "is a file"),
         ("TEMPORAL_ADDRESS=http://localhost", "expected host:port"),
+        ("PODLEASE_WEBHOOK_SECRET=whsec_hiddenAA", "expected 24 bytes or more in base64"),
+        ("PODLEASE_WEBHOOK_SECRET='a hidden phrase, “not” base64'", "expected 24 bytes or more in base64"),
     ],
 )
 def test_a_bad_setting_is_named_without_its_value(text, message):

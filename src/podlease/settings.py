@@ -1,5 +1,6 @@
 """podlease's settings, from the environment and a `.env` file in the current folder."""
 
+import base64
 import io
 import os
 import re
@@ -47,9 +48,15 @@ class Settings(BaseSettings):
     allowed_prefixes: str | None = None
     temporal_address: str | None = None
     temporal_namespace: str = "default"
+    temporal_api_key: str | None = Field(None, repr=False)
+    temporal_tls: bool | None = None
+    temporal_tls_server_ca_cert_path: Path | None = None
+    temporal_tls_client_cert_path: Path | None = None
+    temporal_tls_client_key_path: Path | None = None
     max_pods: int | None = Field(None, ge=1, le=10**6)
     max_usd_per_hour: float | None = Field(None, gt=0, allow_inf_nan=False)
     webhook_url: str | None = Field(None, repr=False)  # chat services put their key in it
+    webhook_secret: str | None = Field(None, repr=False)
     hf_endpoint: str = "https://huggingface.co"
     hf_token: str | None = Field(None, repr=False)
 
@@ -100,6 +107,12 @@ class Settings(BaseSettings):
             _http_url(url.replace("?", "/"))  # this one may have a query, and keeps its last slash
         return url
 
+    @field_validator("webhook_secret")
+    @classmethod
+    def _signing_secrets(cls, written: str | None) -> str | None:
+        webhook_keys(written)
+        return written
+
     @field_validator("runpod_proxy_url")
     @classmethod
     def _proxy(cls, template: str) -> str:
@@ -121,7 +134,7 @@ class Settings(BaseSettings):
             raise ValueError("starts with http://, but MINIO_SECURE is true. Change one of them")
         return _http_url(endpoint)
 
-    @field_validator("token", "runpod_api_key", "minio_access_key", "hf_token")
+    @field_validator("token", "runpod_api_key", "minio_access_key", "temporal_api_key", "hf_token")
     @classmethod
     def _fits_a_header(cls, key: str | None) -> str | None:
         if key and not re.fullmatch(r"[!-~]+", key):
@@ -162,6 +175,21 @@ class Settings(BaseSettings):
 def variable(attribute: str) -> str:
     """The environment variable behind an attribute of `Settings`."""
     return attribute.upper() if attribute.startswith(_OTHERS) else f"PODLEASE_{attribute.upper()}"
+
+
+def webhook_keys(secrets: str | None) -> list[bytes]:
+    """The keys in PODLEASE_WEBHOOK_SECRET, which holds two secrets while one takes the other's place."""
+    try:
+        keys = [
+            base64.b64decode(each.removeprefix("whsec_"), validate=True) for each in (secrets or "").split()
+        ]
+    except ValueError:
+        keys = [b""]
+    if any(len(key) < 24 for key in keys):
+        raise ValueError(
+            "expected 24 bytes or more in base64, as from `echo whsec_$(openssl rand -base64 32)`"
+        )
+    return keys
 
 
 # A job may never send these to a pod: every secret setting, except those that are the user's to share.

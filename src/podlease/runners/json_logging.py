@@ -63,7 +63,8 @@ def keys_of(settings: Settings) -> list[str | None]:
         # With its delimiters, since a password such as `podlease` is also a word of the log.
         if password := urlsplit(settings.database_url).password:
             keys += [f":{password}@", f":{unquote(password)}@"]
-    return [*keys, settings.hf_token, settings.webhook_url]
+    keys += (settings.webhook_secret or "").split()
+    return [*keys, settings.temporal_api_key, settings.hf_token, settings.webhook_url]
 
 
 class JsonLines(logging.Formatter):

@@ -1,11 +1,14 @@
 """What the operator's webhook is told."""
 
+import base64
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
+from standardwebhooks import Webhook, WebhookVerificationError
 from support.cluster import until
 from support.stored_jobs import MIDNIGHT, add_job
 
@@ -84,3 +87,31 @@ async def test_a_failing_webhook_is_tried_ever_less_often_for_a_day(tmp_path, ca
     assert tries == {1: [0, 1, 3], 2: [0, 1, 3, 7, 15, 86_400]}
     assert caplog.text.count("Giving up") == 1
     assert "its-key" not in caplog.text
+
+
+async def test_each_try_is_signed_afresh_under_every_secret(tmp_path):
+    old, new, other = (f"whsec_{base64.b64encode(bytes([n]) * 32).decode()}" for n in (1, 2, 255))
+    clock, requests = [time.time() - 3600], []
+
+    def answer(request):
+        requests.append(request)
+        return httpx.Response(500)
+
+    world = World(now=lambda: clock[0], transport=httpx.MockTransport(answer))
+    settings = Settings(home=tmp_path, webhook_secret=f"{new} {old}")
+    async with open_context(settings, world) as context, world.http() as http:
+        context.db.installation.enable_webhook()
+        context.db.jobs.end(add_job(context.db, "café ☕"), 0, Result())
+        await webhook.deliver_due(context, http, "http://127.0.0.1:9/")
+        clock[0] = time.time()
+        await webhook.deliver_due(context, http, "http://127.0.0.1:9/")
+
+    (stale, stale_headers), (content, headers) = [(each.content, dict(each.headers)) for each in requests]
+    for secret in (old, new):
+        body = Webhook(secret).verify(content, headers)
+        assert body["job"]["name"] == "café ☕"
+        assert body["id"] == headers["webhook-id"] == stale_headers["webhook-id"]
+    altered = content.replace(b"completed", b"cancelled")
+    for secret, *message in ((other, content, headers), (new, altered, headers), (new, stale, stale_headers)):
+        with pytest.raises(WebhookVerificationError):
+            Webhook(secret).verify(*message)

@@ -28,6 +28,7 @@ from podlease.context import Context
 from podlease.db.records import JobRecord
 from podlease.errors import NetworkError
 from podlease.runners.temporal.group_workflow import GroupCall, GroupWorkflow
+from podlease.runners.temporal.login import Login, explain
 from podlease.runners.temporal.workflow import REAP_LIMIT, TASK_TIMEOUT, JobInput, JobWorkflow, ReapWorkflow
 
 REAP_EVERY = timedelta(seconds=20)
@@ -51,6 +52,8 @@ class Temporal:
         self.address, self.namespace = address, context.settings.temporal_namespace
         self.task_queue = f"podlease-{self._db.installation.id()}"
         self.schedule_id = f"{self.task_queue}-reaper"
+        # The embedded server takes neither, whatever the environment holds for other programs.
+        self._login = Login.of(context.settings) if context.settings.temporal_address else Login()
         self._client: Client | None = None
 
     @contextlib.asynccontextmanager
@@ -118,10 +121,17 @@ class Temporal:
                 )
 
     async def _connect(self) -> Client:
+        login = self._login
         try:
-            return await Client.connect(self.address, namespace=self.namespace, runtime=_runtime())
+            return await Client.connect(
+                self.address,
+                namespace=self.namespace,
+                tls=login.tls,
+                api_key=login.api_key,
+                runtime=_runtime(),
+            )
         except RuntimeError as error:
-            raise TemporalError(f"Temporal at {self.address} can't be reached.") from error
+            raise TemporalError(f"Temporal at {self.address} {explain(error)}.") from error
 
 
 @functools.cache
