@@ -5,6 +5,7 @@ Waiting goes through `asyncio.sleep` and `asyncio.timeout`, which follow the eve
 
 import asyncio
 import random
+import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,10 +26,11 @@ class World:
     def token(self, size: int = 16) -> str:
         return self.rng.randbytes(size).hex()
 
-    def http(self) -> httpx.AsyncClient:
+    def http(self, verify: ssl.SSLContext | bool = True) -> httpx.AsyncClient:
         """A client for the caller to close. Bound calls with `asyncio.timeout`, for virtual time."""
         return httpx.AsyncClient(
             transport=self.transport,
+            verify=verify,
             headers={"User-Agent": USER_AGENT},
             timeout=httpx.Timeout(120, connect=15),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=4),

@@ -110,7 +110,7 @@ class Forecast(BaseModel):
         startup = self.startup_seconds(offer.gpu_type, pods)
 
         def usd(seconds: float) -> float:
-            return round(pods * offer.price_per_hour * seconds / 3600, 6)
+            return round(pods * (offer.price_per_hour * seconds / 3600 + offer.traffic_usd), 6)
 
         return Estimate(
             prompt_tokens=round(self.load.requests * self.load.prompt_tokens),

@@ -69,7 +69,8 @@ class AgentClient:
         return parse(Health, await self._call("GET", "/health"))
 
     async def install(self, bundle: bytes) -> None:
-        await self._call("PUT", "/agent", bundle)
+        identity = (await self._channel_to(self._lease)).tls_identity
+        await self._call("PUT", "/agent", bundle, more={messages.TLS_HEADER: identity} if identity else None)
 
     async def set_terms(self, terms: LeaseTerms) -> None:
         await self._send("/terms", terms)
@@ -175,10 +176,16 @@ class AgentClient:
         return await self._call(method, path, body)
 
     async def _call(
-        self, method: str, path: str, body: object = None, *, seconds: float = CALL_SECONDS
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        seconds: float = CALL_SECONDS,
+        more: dict[str, str] | None = None,
     ) -> bytes:
         content = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        headers = self._headers
+        headers = self._headers | (more or {})
         if content is not None:
             headers = {**headers, messages.DIGEST_HEADER: hashlib.sha256(content).hexdigest()}
         channel, answer = await self._channel_to(self._lease), bytearray()

@@ -96,6 +96,8 @@ class PodRequest:
     min_cuda: str | None
     # Preferred. Empty leaves the choice to the provider.
     data_centers: tuple[str, ...]
+    # The lease's token, from which a provider may derive the pod's keys. It must not be sent to the provider.
+    token: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

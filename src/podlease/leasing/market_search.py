@@ -7,6 +7,7 @@ from dataclasses import replace
 from podlease.errors import NetworkError
 from podlease.leasing.instance import ThrottledError
 from podlease.leasing.provider import Provider
+from podlease.market.demand import Demand
 from podlease.market.offer import Offer
 from podlease.world import monotonic
 
@@ -16,7 +17,7 @@ THROTTLE_PATIENCE_SECONDS = 120.0
 
 async def offers_of(
     providers: Iterable[Provider],
-    count: int,
+    wanted: Demand | int,
     countries: Sequence[str],
     note: Callable[[str], None],
     *,
@@ -24,13 +25,14 @@ async def offers_of(
 ) -> list[Offer]:
     """Every provider's offers, each with its provider's name. One that is down is left out, unless all are.
 
+    `wanted` is a job's demand, or just a number of GPUs.
     If none answers and one asks for a pause, it is obeyed, for `wait_seconds` in all if that is longer than usual.
     """
-    providers = list(providers)
+    providers, demand = list(providers), Demand(count=wanted) if isinstance(wanted, int) else wanted
     give_up = monotonic() + max(wait_seconds, THROTTLE_PATIENCE_SECONDS)
     while True:
         try:
-            return await _ask_all(providers, count, countries, note)
+            return await _ask_all(providers, demand, countries, note)
         except ThrottledError as error:
             if monotonic() + error.seconds > give_up:
                 raise
@@ -38,11 +40,11 @@ async def offers_of(
 
 
 async def _ask_all(
-    providers: Sequence[Provider], count: int, countries: Sequence[str], note: Callable[[str], None]
+    providers: Sequence[Provider], demand: Demand, countries: Sequence[str], note: Callable[[str], None]
 ) -> list[Offer]:
     async def ask(provider: Provider) -> list[Offer] | NetworkError:
         try:
-            offers = await provider.offers(count=count, countries=countries)
+            offers = await provider.offers_for(demand, countries)
         except NetworkError as error:
             return error
         return [replace(offer, provider=provider.name) for offer in offers]

@@ -1,7 +1,7 @@
 """What renting and releasing need of a provider. `podlease.providers.GPUProvider` implements it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import httpx
@@ -9,6 +9,7 @@ import httpx
 from podlease.leasing.instance import GPUInstance, PodRequest, StartReport
 from podlease.leasing.lease import Lease
 from podlease.leasing.listing import SharedListing
+from podlease.market.demand import Demand
 from podlease.market.offer import Offer
 from podlease.world import World
 
@@ -37,6 +38,8 @@ class Channel:
     url: str
     # This gives further clients by number, for a caller that holds hundreds of requests open at once.
     more_http: Callable[[int], httpx.AsyncClient] | None = None
+    # Where the pod itself speaks TLS, this is the key and certificate that it is given with the agent's code.
+    tls_identity: str | None = field(default=None, repr=False)
 
 
 class Provider(Protocol):
@@ -53,7 +56,7 @@ class Provider(Protocol):
     @property
     def capabilities(self) -> Capabilities: ...
 
-    async def offers(self, *, count: int = 1, countries: Sequence[str] = ()) -> list[Offer]: ...
+    async def offers_for(self, demand: Demand, countries: Sequence[str]) -> list[Offer]: ...
 
     async def room_to_create(self) -> None: ...
 

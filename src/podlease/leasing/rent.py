@@ -132,7 +132,8 @@ class Renter:
 
     async def _ranked(self) -> list[Offer]:
         config, providers = self._config, self._providers.values()
-        offers = await offers_of(providers, self._demand.count, config.countries, self._ledger.note)
+        sized = self._demand.model_copy(update={"disk_gb": config.disk_gb})
+        offers = await offers_of(providers, sized, config.countries, self._ledger.note)
         ranking = rank(offers, self._demand, avoid=config.avoid_gpu_types, exclude=config.exclude_gpu_types)
         accepted = [
             each for each in ranking.accepted if (each.provider, each.id) not in self._rejected_offers
@@ -297,6 +298,7 @@ class Renter:
             registry=config.registry,
             min_cuda=self._demand.min_cuda,
             data_centers=(places or offer.data_centers) if steer else (),
+            token=lease.token,
         )
 
 

@@ -92,6 +92,19 @@ class Demand(BaseModel):
     notes: tuple[str, ...] = ()  # `plan` shows these.
     # An offer whose download speed is known must have this much, in megabits a second.
     network_mbps: float | None = None
+    spot: bool = False  # Pods that can be taken away are accepted.
+    unverified_hosts: bool = False
+    # A provider that bills disk and traffic prices its offers for these. The image is not in `download_gb`.
+    disk_gb: int = 50
+    download_gb: float = 0.0
+    upload_gb: float = 0.0
+    timeout: float = 0.0
+    # How long the job is taken to hold a pod, which weighs an offer's traffic against its hourly price.
+    expected_seconds: float = 1800.0
+
+    def hourly_cost(self, offer: Offer) -> float:
+        """The offer's price for an hour, with its traffic spread over the job's time."""
+        return offer.price_per_hour + offer.traffic_usd * 3600 / self.expected_seconds
 
     @property
     def constraints(self) -> str:
@@ -143,6 +156,7 @@ def demand_for(params: "SimParams", needs: ModelNeeds | None, *, rented: bool) -
         cloud_binding=params.cloud_binding,
         notes=notes,
         network_mbps=params.network_mbps,
+        timeout=params.timeout,
     )
 
 

@@ -35,6 +35,12 @@ class Offer:
     # These are set where the offer is one machine that the provider has named, or whose link it has measured.
     machine_id: str | None = None
     download_mbps: float | None = None
+    # The USD that the job's expected traffic costs on this host, beside `price_per_hour`, and the part of
+    # that which is the image's pull.
+    traffic_usd: float = 0.0
+    pull_usd: float = 0.0
+    # The price is a bid, so the pod can be taken away.
+    spot: bool = False
 
     def __post_init__(self) -> None:
         if not self.id:

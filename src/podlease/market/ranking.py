@@ -49,7 +49,8 @@ def rank(
 
     Types in `avoid` go last and those in `exclude` are refused. Stock is a hint, and changes nothing.
     """
-    offers = sorted(offers, key=lambda offer: (offer.price_per_hour, offer.gpu_type or "", offer.cloud or ""))
+    cost = demand.hourly_cost
+    offers = sorted(offers, key=lambda offer: (cost(offer), offer.gpu_type or "", offer.cloud or ""))
     eligibilities = [check_eligibility(offer, demand) for offer in offers]
     eligible = [
         offer
@@ -84,7 +85,7 @@ def rank(
         return demand.cloud not in ("ALL", offer.cloud)
 
     # A type steps down at its best price, so that its dearer pool never comes before its cheaper one.
-    best = {(in_later_pool(offer), offer.gpu_type): offer.price_per_hour for offer, _, _ in reversed(placed)}
+    best = {(in_later_pool(offer), offer.gpu_type): cost(offer) for offer, _, _ in reversed(placed)}
 
     def order(entry: tuple[Offer, _Step, int]) -> tuple[bool, bool, int, float]:
         offer, step, preference = entry
@@ -109,7 +110,7 @@ def _whole_job(offer: Offer, times: dict[str, JobTime]) -> float:
     time = times.get(offer.gpu_type or "")
     if time is None:
         return float("inf")
-    return time.seconds * offer.price_per_hour if time.in_time else time.seconds
+    return time.seconds * offer.price_per_hour + offer.traffic_usd * 3600 if time.in_time else time.seconds
 
 
 def _reasons_beside_hardware(offer: Offer, demand: Demand) -> list[str]:

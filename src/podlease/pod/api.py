@@ -293,5 +293,5 @@ async def serve(folder: Path, probe: Probe) -> None:
     async with asyncio.TaskGroup() as tasks:
         runner = web.AppRunner(WorkerApi(folder, tasks, probe).app(), access_log=None)
         await runner.setup()
-        await web.SockSite(runner, listener).start()
+        await web.SockSite(runner, listener, ssl_context=boot.tls_context(folder)).start()
         await asyncio.Event().wait()

@@ -7,6 +7,7 @@ Python that is too old for the agent, back to 3.8.
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import hmac
@@ -106,6 +107,24 @@ def authorized(header: str | None) -> bool:
     """Whether an Authorization header holds this pod's token."""
     token = (header or "").replace("Bearer ", "", 1).encode(errors="replace")
     return hmac.compare_digest(hashlib.sha256(token).hexdigest(), os.environ["PODLEASE_POD_TOKEN_SHA256"])
+
+
+def tls_context(folder: Path) -> Any:
+    """The server's TLS settings, or None on a pod whose provider encrypts the way to it."""
+    if "PODLEASE_POD_TLS" not in os.environ:
+        return None
+    import ssl
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(folder / "tls.pem")
+    return context
+
+
+def save_tls_identity(identity: str, folder: Path) -> None:
+    """Keep a key and its certificate, which are given in base64, for the connections that follow."""
+    (folder / "tls.part").touch(0o600)
+    (folder / "tls.part").write_bytes(base64.b64decode(identity))
+    (folder / "tls.part").replace(folder / "tls.pem")
 
 
 def self_deletion(env: Mapping[str, str]) -> Any:
@@ -274,8 +293,11 @@ class Boot:
 
     def answer(self, connection: socket.socket) -> None:
         """Answer one HTTP request."""
-        with contextlib.suppress(Exception), connection, connection.makefile("rb") as stream:
-            connection.settimeout(20)
+        with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
+            stack.enter_context(connection).settimeout(20)
+            if tls := tls_context(self.folder):
+                connection = stack.enter_context(tls.wrap_socket(connection, server_side=True))
+            stream = stack.enter_context(connection.makefile("rb"))
             method, path, _ = stream.readline(4096).decode().split()
             headers: dict[str, str] = {}
             while (line := stream.readline(16384).decode("latin-1").strip()) and len(headers) < 200:
@@ -313,6 +335,8 @@ class Boot:
             return 400, "the bundle was damaged on the way"
         with self.spawning:
             if self.stage == "boot":
+                if "x-podlease-tls" in headers:
+                    save_tls_identity(headers["x-podlease-tls"], self.folder)
                 (self.folder / "agent.part").write_bytes(body)
                 (self.folder / "agent.part").replace(self.folder / "agent.zip")
                 self.stage = "installing"
@@ -381,6 +405,8 @@ class Boot:
         """Wait for the agent's code, run it, and start it again when it exits."""
         self.folder.mkdir(parents=True, exist_ok=True)
         save(self.state, self.folder)
+        if "PODLEASE_POD_TLS" in os.environ and not (self.folder / "tls.pem").exists():
+            save_tls_identity(os.environ["PODLEASE_POD_TLS"], self.folder)
         if not (self.folder / "disk").exists():
             (self.folder / "disk").write_text(os.urandom(8).hex())
         self.disk_id = (self.folder / "disk").read_text()

@@ -19,6 +19,7 @@ from podlease.leasing.listing import SharedListing
 from podlease.leasing.provider import Capabilities, Channel
 from podlease.leasing.release import release_all
 from podlease.leasing.rent import Renter
+from podlease.market.demand import Demand
 from podlease.market.offer import Offer
 from podlease.settings import Settings, environment
 from podlease.shared.reasons import Reason
@@ -103,6 +104,10 @@ class GPUProvider(ABC):
 
         Each offer has an id of its own, and names its GPU as `market.gpus.table` does.
         """
+
+    async def offers_for(self, demand: Demand, countries: Sequence[str]) -> list[Offer]:
+        """The offers to rank for a demand. A provider with too many to list, or that bills for use, overrides it."""
+        return await self.offers(count=demand.count, countries=countries)
 
     @abstractmethod
     async def create(self, offer: Offer, request: PodRequest) -> GPUInstance:

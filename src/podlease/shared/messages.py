@@ -16,6 +16,10 @@ POD_HEADER = "X-Podlease-Pod"
 # Only the job's driver sends this. Such a request is a heartbeat; one with an older epoch is refused.
 EPOCH_HEADER = "X-Podlease-Epoch"
 DIGEST_HEADER = "X-Podlease-Sha256"
+# A pod that has this variable speaks only TLS, with the key and certificate that it holds in base64.
+TLS_VARIABLE = "PODLEASE_POD_TLS"
+# With the agent's code, this gives such a pod the key and certificate that replace those.
+TLS_HEADER = "X-Podlease-Tls"
 PIECE_BYTES = 8 * 2**20
 MAX_FILES = 200_000
 # A pod lives this long after its manifest has reached a bucket.

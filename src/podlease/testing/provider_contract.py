@@ -215,6 +215,7 @@ class ProviderContract:
             registry=None,
             min_cuda=None,
             data_centers=(),
+            token=lease.token,
         )
 
 

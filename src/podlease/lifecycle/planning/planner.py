@@ -95,11 +95,17 @@ async def plan_job(
     # A model that was sized is counted already.
     counted = (f"{MODEL_FOLDER}/",) if needs and runs_image else ()
     needs_bytes += sum(file.size for file in inputs.pinned if not file.name.startswith(counted))
+    # A model that could not be sized is given room for a large one.
+    unsized = 100 if params.model and needs is None else 0
+    disk_gb = math.ceil((params.disk_bytes or needs_bytes + (_SPARE_DISK_GB + unsized) * 1e9) / 1e9)
+    # The results are taken to be twice the size of the inputs, as a batch's are.
+    traffic = {"download_gb": (needs_bytes - inputs.size) / 1e9, "upload_gb": 2 * inputs.size / 1e9}
     try:
         demand = demand_for(params, needs, rented=runs_image)
+        demand = demand.model_copy(update={"disk_gb": disk_gb, **traffic})
         offers = await offers_of(
             providers.values(),
-            demand.count,
+            demand,
             params.countries,
             notes.append,
             wait_seconds=params.wait_for_stock,
@@ -121,12 +127,14 @@ async def plan_job(
         demand = ranked_by_cost(demand, forecast, offers, params.timeout)
     elif params.gpu.auto and not reused.is_whole:
         notes.append("The job's work is unknown, so `gpu: auto` goes by the price of an hour.")
-    # A model that could not be sized is given room for a large one.
-    unsized = 100 if params.model and needs is None else 0
+    if forecast and any(each.traffic_usd for each in offers) and (likely := rank(offers, demand).accepted):
+        gpu_type = likely[0].gpu_type
+        seconds = forecast.startup_seconds(gpu_type) + min(forecast.run_range(gpu_type)[1], params.timeout)
+        demand = demand.model_copy(update={"expected_seconds": max(seconds, 1)})
     definition = JobDefinition(
         params=params,
         demand=demand,
-        disk_gb=math.ceil((params.disk_bytes or needs_bytes + (_SPARE_DISK_GB + unsized) * 1e9) / 1e9),
+        disk_gb=disk_gb,
         needs_bytes=needs_bytes,
         inputs_sha256=inputs.sha256,
         inputs_size=inputs.size,

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from podlease.pod import boot
 from podlease.shared import self_deletion
-from podlease.shared.messages import CHECKPOINT, OUTPUT, Order
+from podlease.shared.messages import CHECKPOINT, OUTPUT, TLS_VARIABLE, Order
 from podlease.shared.paths import leaves_folder
 
 _BOOT_VARIABLES = (
     "PODLEASE_POD_BOOT",
     "PODLEASE_POD_SOCKET",
     "PODLEASE_POD_TOKEN_SHA256",
+    TLS_VARIABLE,
     self_deletion.VARIABLE,
 )
 
