@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.gpu_driver import build_driver
 from support.outside import outside_data
 
 from podlease.market import properties as names
 from podlease.shared.messages import GPU_COUNT
-from podlease.shared.probe import from_smi_xml, probe
+from podlease.shared.probe import OWN_CARDS, cards, from_smi_xml, probe
 
 SMI = Path(__file__).with_name("two-gpus.xml")
 FROM_SMI = {
@@ -26,18 +27,10 @@ FROM_SMI = {
 
 @pytest.fixture
 def driver(tmp_path, monkeypatch):
-    """Installs a stand-in driver, with the macros of driver.c set as given."""
-    if sys.platform != "linux" or not (compiler := shutil.which("cc")):
-        pytest.skip("the stand-in driver needs Linux and a C compiler")
+    """Installs a stand-in driver, with the macros of gpu_driver.c set as given."""
 
-    def install(*, smi=False, libcuda=True, **macros):
-        library = tmp_path / "libnvidia-ml.so.1"
-        flags = [f"-D{name}={value}" for name, value in macros.items()]
-        subprocess.run(
-            [compiler, "-shared", "-fPIC", *flags, "-o", library, SMI.with_name("driver.c")], check=True
-        )
-        if libcuda:
-            (tmp_path / "libcuda.so.1").symlink_to(library)
+    def install(*, smi=False, **options):
+        build_driver(tmp_path, **options)
         if smi:
             (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{shutil.which('cat')} '{SMI}'\n")
             (tmp_path / "nvidia-smi").chmod(0o755)
@@ -127,3 +120,25 @@ def test_real_output_of_every_schema_gives_the_expected_values():
             **{clock: row[f"clocks_{clock.split('.')[-2]}_mhz"] for clock in names.CLOCKS},
         }
         assert from_smi_xml((folder / name).read_text()) == names.read_properties(wanted), name
+
+
+def test_a_pod_that_has_some_of_the_cards_describes_only_those(driver, monkeypatch):
+    driver(COUNT=4, FIRST_L4=1)
+    monkeypatch.setenv(OWN_CARDS, "2,3")
+    found = probe()
+    assert (found[names.MODEL], found[GPU_COUNT]) == ("NVIDIA L4", 2)
+
+
+def test_nvidia_smi_shows_a_card_in_use_by_a_computing_process_or_by_its_memory(tmp_path, monkeypatch):
+    def gpu(used, kind=None):
+        process = f"<process_info><type>{kind}</type></process_info>" if kind else ""
+        memory = f"<fb_memory_usage><used>{used} MiB</used></fb_memory_usage>"
+        return f"<gpu>{memory}<processes>{process}</processes></gpu>"
+
+    gpus = gpu(0) + gpu(900, "G") + gpu(300, "C") + gpu(300, "C+G") + gpu(20000)
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '<nvidia_smi_log>{gpus}</nvidia_smi_log>'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    build_driver(tmp_path, NVML_INIT=9)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert [card.in_use for card in cards()] == [False, False, True, True, True]

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import asdict, dataclass
 from typing import Any
 from xml.etree import ElementTree
 
@@ -20,6 +21,11 @@ from podlease.shared.messages import GPU_COUNT, GPU_NODE
 
 # Each of three steps has this long, so together they stay under the 100 s at which a proxy cuts a request.
 STEP_SECONDS = 30.0
+# On a pod that has only some of its machine's cards, this variable holds their numbers, with commas.
+OWN_CARDS = "PODLEASE_POD_GPUS"
+MODEL = f"{GPU_NODE}.model"
+# A desktop takes less memory than this. More shows a user of the card whose processes we may not see.
+_IDLE_BYTES = 2 * 2**30
 _MAX_OUTPUT = 16 * 2**20
 _CLOCKS = {
     "graphics": "graphics",
@@ -29,23 +35,57 @@ _CLOCKS = {
 }  # These map GAP-35 to NVIDIA.
 
 
+@dataclass(frozen=True)
+class Card:
+    """One GPU, under the number that its driver gives it."""
+
+    index: int
+    uuid: str | None
+    properties: dict[str, Any]
+    in_use: bool
+
+
 def probe(step_seconds: float = STEP_SECONDS) -> dict[str, Any]:
     """The first GPU's properties and the GPU count. Empty without a GPU. Blocks for at most three steps."""
-    properties = _ask_child("nvml", step_seconds)
-    if properties is None:
-        try:
-            properties = from_smi_xml(_output(["nvidia-smi", "-q", "-x"], step_seconds))
-        except ValueError:
-            return {}
-    if properties:
-        cuda = _ask_child("cuda", step_seconds)
-        # A libcuda that hangs or crashes has not initialised.
-        properties |= {f"{GPU_NODE}.cuda.enabled": False} if cuda is None else cuda
-    return dict(sorted(properties.items()))
+    found = cards(step_seconds)
+    if (own := os.environ.get(OWN_CARDS)) is not None:
+        found = [card for card in found if str(card.index) in own.split(",")]
+    if not found:
+        return {}
+    return dict(sorted((_summary(found) | cuda_properties(step_seconds)).items()))
+
+
+def cards(step_seconds: float = STEP_SECONDS) -> list[Card]:
+    """Every GPU of this machine, as NVML or else `nvidia-smi` shows it. Blocks for at most two steps."""
+    if (answer := _ask_child("nvml", step_seconds)) is not None:
+        return [Card(**card) for card in answer["cards"]]
+    try:
+        return _smi_cards(_output(["nvidia-smi", "-q", "-x"], step_seconds))
+    except ValueError:
+        return []
+
+
+def cuda_properties(step_seconds: float = STEP_SECONDS) -> dict[str, Any]:
+    """Whether CUDA initialises. A libcuda that hangs or crashes does not, and a missing one tells nothing."""
+    answer = _ask_child("cuda", step_seconds)
+    return {f"{GPU_NODE}.cuda.enabled": False} if answer is None else answer
+
+
+def card_kind(properties: dict[str, Any]) -> str:
+    """A name that cards share if they can work together on one job."""
+    return f"{properties.get(MODEL, 'GPU')} {properties.get(f'{GPU_NODE}.memory.total.gib', '?')} GiB"
 
 
 def from_smi_xml(text: str) -> dict[str, Any]:
     """The properties in the output of `nvidia-smi -q -x`. Raises ValueError if it is something else."""
+    return _summary(_smi_cards(text))
+
+
+def _summary(found: list[Card]) -> dict[str, Any]:
+    return {**found[0].properties, GPU_COUNT: len(found)} if found else {}
+
+
+def _smi_cards(text: str) -> list[Card]:
     before, start, rest = text.partition("<nvidia_smi_log")
     if not start:
         raise ValueError("it has no <nvidia_smi_log> element")
@@ -55,43 +95,48 @@ def from_smi_xml(text: str) -> dict[str, Any]:
         log = ElementTree.fromstring("\n" * before.count("\n") + start + body + end)
     except ElementTree.ParseError as error:
         raise ValueError(f"its XML is broken or cut short ({error})") from error
-    gpus = log.findall("gpu")
-    if not gpus:
-        return {}
+    version = re.match(r"\d+\.\d+", log.findtext("cuda_version", "").strip())
+    return [_smi_card(index, gpu, version and version[0]) for index, gpu in enumerate(log.findall("gpu"))]
 
+
+def _smi_card(index: int, gpu: ElementTree.Element, version: str | None) -> Card:
     def amount(path: str, unit: str) -> int | None:
-        found = re.fullmatch(rf"(\d{{1,12}}) *{unit}", gpus[0].findtext(path, "").strip())
+        found = re.fullmatch(rf"(\d{{1,12}}) *{unit}", gpu.findtext(path, "").strip())
         return int(found[1]) if found else None
 
-    model = gpus[0].findtext("product_name", "").strip()
-    version = re.match(r"\d+\.\d+", log.findtext("cuda_version", "").strip())
+    model = gpu.findtext("product_name", "").strip()
     mebibytes = amount("fb_memory_usage/total", "MiB")  # Deeper elements describe MIG slices.
     values = {
         "model": None if re.fullmatch(r"|N/A|Unknown Error|\[.*\]", model) else model,
-        "cuda.version": version and version[0],
+        "cuda.version": version,
         "memory.total.gib": mebibytes and round(mebibytes / 1024),
     }
     for ours, theirs in _CLOCKS.items():
         values[f"clocks.{ours}.mhz"] = amount(f"max_clocks/{theirs}_clock", "MHz")
-    return _properties(values, len(gpus))
+    computes = any("C" in each.findtext("type", "C") for each in gpu.findall("processes/process_info"))
+    in_use = computes or (amount("fb_memory_usage/used", "MiB") or 0) * 2**20 > _IDLE_BYTES
+    uuid = gpu.findtext("uuid", "").strip()
+    return Card(index, uuid if uuid.startswith("GPU-") else None, _properties(values), in_use)
 
 
-def _properties(values: dict[str, Any], count: int) -> dict[str, Any]:
+def _properties(values: dict[str, Any]) -> dict[str, Any]:
     # Drivers answer 0 for what they don't know.
-    return {
-        **{f"{GPU_NODE}.{name}": value for name, value in sorted(values.items()) if value},
-        GPU_COUNT: count,
-    }
+    return {f"{GPU_NODE}.{name}": value for name, value in sorted(values.items()) if value}
 
 
 def _from_nvml() -> dict[str, Any]:
     import pynvml
 
     pynvml.nvmlInit()
-    count = pynvml.nvmlDeviceGetCount()
-    if count == 0:
-        return {}
-    gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+    found = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with contextlib.suppress(pynvml.NVMLError):  # One card may have failed while the others work.
+            found.append(asdict(_nvml_card(index, pynvml.nvmlDeviceGetHandleByIndex(index))))
+    return {"cards": found}
+
+
+def _nvml_card(index: int, gpu: object) -> Card:
+    import pynvml
 
     def read(function: Callable[..., Any], *args: object) -> Any:
         try:
@@ -116,7 +161,9 @@ def _from_nvml() -> dict[str, Any]:
     megahertz, bits = values["clocks.memory.mhz"], read(pynvml.nvmlDeviceGetMemoryBusWidth, gpu)
     if megahertz and bits:
         values["memory.bandwidth.gib"] = round(megahertz * 10**6 * bits * 2 / 8 / 2**30)
-    return _properties(values, count)
+    computes = bool(read(pynvml.nvmlDeviceGetComputeRunningProcesses, gpu))
+    in_use = computes or (memory is not None and memory.used > _IDLE_BYTES)
+    return Card(index, read(pynvml.nvmlDeviceGetUUID, gpu), _properties(values), in_use)
 
 
 def _from_libcuda() -> dict[str, Any]:
