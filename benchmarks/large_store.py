@@ -26,11 +26,10 @@ from pathlib import Path
 import httpx
 from harness import in_turns, options, spread, table
 from sqlalchemy import insert, select
-from support import history
-from support.stored_jobs import set_columns
+from support import stored_jobs
 
 from podlease.context import open_context
-from podlease.db import schema
+from podlease.db import counters, schema
 from podlease.db.database import Database
 from podlease.server.app import create_app
 from podlease.server.state import ServerState
@@ -71,10 +70,12 @@ def fill(sample: Sample) -> None:
     """The first job is written by the store itself, and the others are copies of its rows."""
     db, now = Database.open(Settings(home=sample.home).database_url, time.time), time.time()
     began = now - sample.jobs * SPACING
-    first = history.add_job(db, status="completed", created_at=began, ended_at=began + 600)
-    lease_id = history.add_pod(db, first, began, began + 600, run_at=began + 200)
-    phases = [history.phase(began + 100 * n, name) for n, name in enumerate(("weights", "run", "collect"), 1)]
-    history.add_events(db, first, lease_id, *phases)
+    first = stored_jobs.add_job(db, status="completed", created_at=began, ended_at=began + 600)
+    lease_id = stored_jobs.add_pod(db, first, began, began + 600, run_at=began + 200)
+    phases = [
+        stored_jobs.phase(began + 100 * n, name) for n, name in enumerate(("weights", "run", "collect"), 1)
+    ]
+    stored_jobs.add_events(db, first, lease_id, *phases)
     with db.connections.write() as connection:
         for rows in (schema.jobs, schema.leases, schema.events):
             originals = [
@@ -84,10 +85,12 @@ def fill(sample: Sample) -> None:
                 ids = range(start, min(start + 2000, sample.jobs + 1))
                 connection.execute(insert(rows), [copy(row, n) for n in ids for row in originals])
     files = [{"path": f"part/{n:05}.json", "size": n, "sha256": f"{n:064x}"} for n in range(sample.artifacts)]
-    set_columns(db, schema.jobs, sample.jobs - 1, artifacts=files)
+    stored_jobs.set_columns(db, schema.jobs, sample.jobs - 1, artifacts=files)
     for done in range(0, sample.chunks, 200):
-        chunks = [history.log(now, CHUNK)] * min(200, sample.chunks - done)
-        history.add_events(db, sample.jobs, f"copy-{sample.jobs}", *chunks)
+        chunks = [stored_jobs.log(now, CHUNK)] * min(200, sample.chunks - done)
+        stored_jobs.add_events(db, sample.jobs, f"copy-{sample.jobs}", *chunks)
+    while counters.count_settled(db.connections):  # as a server does in the background
+        pass
     db.close()
 
 

@@ -1,5 +1,7 @@
 """A database of release 0.1.0 is upgraded, even while a controller of that release goes on writing to it."""
 
+import contextlib
+
 import pytest
 from alembic import command
 from alembic.config import Config
@@ -7,6 +9,7 @@ from sqlalchemy import JSON, MetaData, insert, text
 
 from podlease.db.connections import Connections
 from podlease.db.database import Database
+from podlease.db.reports.totals import reaped_count
 
 OWNERS = {1: ("runpod", "first-account"), 2: ("local", "")}
 
@@ -70,3 +73,10 @@ def test_a_lease_that_the_old_release_writes_afterwards_reads_as_its_jobs(old, u
     assert [(each.provider, each.account) for each in upgraded.leases.of_job(1)] == [OWNERS[1]] * 2
     assert [each.id for each in upgraded.leases.unclosed("runpod")] == ["before-1", "after"]
     assert upgraded.leases.providers_asked_since(50) == {"runpod"}
+
+
+def test_the_pods_that_the_old_release_reaped_are_still_counted(old, url):
+    for number, kind in enumerate(("reaped", "log", "reaped")):
+        old.add("events", job_id=1, number=number, kind=kind)
+    with contextlib.closing(Database.open(url, float)) as db:
+        assert reaped_count(db) == 2

@@ -15,8 +15,9 @@ from podlease.backends import fetching
 from podlease.backends.in_process import open_in_process
 from podlease.backends.remote import open_remote
 from podlease.cli import app
-from podlease.db import schema
+from podlease.db import counters, schema
 from podlease.db.database import Database
+from podlease.db.reports import totals
 from podlease.jobs.file.load import JobFile
 from podlease.settings import Settings
 
@@ -182,3 +183,16 @@ def test_several_jobs_are_cancelled_although_one_is_unknown(db, monkeypatch):
     assert [job["id"] for job in json.loads(podlease("cancel", "--all", "--json").stdout)] == [3, 2]
     assert json.loads(podlease("cancel", "--all", "--json").stdout) == []
     assert "Name the jobs" in str(podlease("cancel").exception)
+
+
+async def test_removing_jobs_leaves_the_totals_of_metrics_as_they_were(backend, tmp_path):
+    db = backend.context.db
+    counted, _ = add_ended(db, tmp_path, days_ago=9)
+    db.events.add(counted, "reaped", why="the job has ended")
+    counters.count_settled(db.connections)
+    add_ended(db, tmp_path, days_ago=9)
+
+    await backend.remove([counted], dry_run=False)
+    await backend.prune(DAY, dry_run=False)
+    assert [db.jobs.get(job_id).removed_at is None for job_id in (1, 2)] == [False, False]
+    assert (totals.jobs_by_status(db)["completed"], totals.reaped_count(db)) == (2, 1)

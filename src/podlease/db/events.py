@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, insert, select
 
+from podlease.db import counters
 from podlease.db.connections import UPDATE_JOB, Connections
 from podlease.db.records import NewEvent
 from podlease.db.schema import events, jobs
@@ -66,6 +67,8 @@ def append_events(connection: Connection, job_id: int, new: Sequence[NewEvent]) 
     numbered = enumerate(new, last - len(new) + 1)
     rows = [{"job_id": job_id, "number": number, **vars(event)} for number, event in numbered]
     connection.execute(insert(events), rows)
+    if reaped := sum(event.kind == "reaped" for event in new):  # A stray can turn up long after its job.
+        counters.add(connection, "reaped", reaped)
     if counted := [event for event in new if event.kind in ("progress", "pulse")]:
         progress, usage = connection.execute(_TOTALS, {"job": job_id}).one()
         for event in counted:

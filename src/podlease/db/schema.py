@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from podlease.db.columns import Text
 
-HEAD = "0008"
+HEAD = "0009"
 
 metadata = MetaData()
 
@@ -81,7 +81,10 @@ jobs = Table(
     # The name and id of the user who submitted the job. The defaults stand for the server's own token.
     Column("owner", Text, nullable=False, server_default="administrator"),
     Column("owner_id", Integer, nullable=False, server_default="0"),
+    # True once the job is in the `counters`, and null until then.
+    Column("counted", Boolean),
     Index("jobs_by_status", "status", "id"),
+    Index("jobs_by_counted", "counted", "status"),
     Index("jobs_by_owner", "owner_id", "id"),
     sqlite_autoincrement=True,
 )
@@ -177,6 +180,15 @@ events = Table(
     Column("pod_at", Double),
     Column("data", JSON, nullable=False),
     Index("events_by_kind", "job_id", "kind", "number"),
+)
+
+# `db.counters` explains these.
+counters = Table(
+    "counters",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("label", Text, primary_key=True),
+    Column("total", BigInteger, nullable=False),
 )
 
 model_routing = Table(

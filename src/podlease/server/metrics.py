@@ -31,7 +31,7 @@ class _Scrape:
 
 def mount(app: FastAPI, state: ServerState) -> None:
     reports = state.service_for(ADMINISTRATOR).reports
-    history = AdaptiveCache(lambda: list(_history(reports)))
+    phases = AdaptiveCache(lambda: _phase_durations(reports))
 
     async def from_an_administrator(request: Request) -> None:
         if (principal := await authenticate(request, state.credentials)) is None:
@@ -41,12 +41,12 @@ def mount(app: FastAPI, state: ServerState) -> None:
 
     @app.get("/metrics", include_in_schema=False, dependencies=[Depends(from_an_administrator)])
     def metrics() -> Response:
-        text = generate_latest(_Scrape([*_present(reports), *history()]))
+        text = generate_latest(_Scrape([*_present(reports), phases()]))
         return Response(text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4, "Cache-Control": "no-store"})
 
 
 def _present(reports: Reports) -> Iterator[Metric]:
-    """The metrics of this moment, which are cheap to read."""
+    """The gauges of this moment, and the counters."""
     unreleased, now = reports.unreleased_pods(), reports.now()
     live = [each for each in unreleased if each.pod.state == "live"]
     gauges = {
@@ -65,14 +65,12 @@ def _present(reports: Reports) -> Iterator[Metric]:
         yield GaugeMetricFamily(f"podlease_{name}", meaning, value)
     jobs = GaugeMetricFamily("podlease_jobs", "Jobs in each state.", labels=["status"])
     yield _filled(jobs, reports.jobs_by_status())
-
-
-def _history(reports: Reports) -> Iterator[Metric]:
-    """The metrics over past jobs, which take longer as the database grows."""
     swaps = CounterMetricFamily("podlease_swaps", "Pods replaced for a fault.", labels=["reason"])
     yield _filled(swaps, reports.swaps_by_reason())
     yield CounterMetricFamily("podlease_orphans_reaped", "Pods the reaper deleted.", reports.reaped_count())
 
+
+def _phase_durations(reports: Reports) -> Metric:
     durations = defaultdict(list)
     for stretches in reports.latest_timelines(_RECENT_PODS):
         for phase, (seconds, _) in by_phase(stretches).items():
@@ -85,7 +83,7 @@ def _history(reports: Reports) -> Iterator[Metric]:
     for phase, times in durations.items():
         for name, share in _STATISTICS.items():
             phases.add_metric([phase, name], round(sorted(times)[math.ceil(share * len(times)) - 1], 3))
-    yield phases
+    return phases
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, counts: Mapping[str, int]) -> Metric:

@@ -1,5 +1,12 @@
+import math
+
 from prometheus_client.parser import text_string_to_metric_families
+from sqlalchemy import event
 from support.stored_jobs import HOUR, MIDNIGHT, add_events, add_job, add_pod, phase
+
+from podlease.db import counters
+from podlease.server import metrics
+from podlease.server.http import cache
 
 
 def scrape(front):
@@ -46,3 +53,34 @@ def test_the_figures_are_those_of_the_database(front, db, clock):
     }
     figures = scrape(front)
     assert {name: figures[name] for name in expected} == expected
+
+
+def add_past_jobs(db, count):
+    for _ in range(count):
+        job_id = add_job(db, status="completed", ended_at=MIDNIGHT + 600)
+        add_pod(db, job_id, MIDNIGHT, MIDNIGHT + 30, end_reason="bad_host")
+        last = add_pod(db, job_id, MIDNIGHT + 30, MIDNIGHT + 600)
+        db.events.add(job_id, "reaped", last, why="the job has ended")
+    counters.count_settled(db.connections)
+
+
+def test_a_scrape_does_no_more_work_on_a_store_ten_times_the_size(front, db, monkeypatch):
+    """The work is the number of instructions that SQLite runs, with the server's own counting included."""
+    monkeypatch.setattr(metrics, "_RECENT_PODS", 4)
+    monkeypatch.setattr(cache, "_QUICK_SECONDS", math.inf)
+    steps, work = [], []
+
+    @event.listens_for(db.connections.engine, "checkout")
+    def count_steps(connection, *_):
+        connection.set_progress_handler(lambda: steps.append(None), 1)
+
+    for more, in_all in ((5, 5), (45, 50)):
+        add_past_jobs(db, more)
+        scrape(front)  # This prepares the statements.
+        steps.clear()
+        figures = scrape(front)
+        counters.count_settled(db.connections)
+        work.append(len(steps))
+        names = ("jobs completed", "swaps_total bad_host", "orphans_reaped_total")
+        assert [figures[name] for name in names] == [in_all] * 3
+    assert 0 < work[1] <= work[0] * 1.02

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from sqlalchemy import exists, func, select
+from sqlalchemy import func
 
+from podlease.db import counters
 from podlease.db.database import Database
 from podlease.db.leases import IS_UNCLOSED, LEASES
 from podlease.db.reports.jobs import pod_view
-from podlease.db.schema import events, jobs, leases
+from podlease.db.schema import jobs, leases
 from podlease.jobs.views import ENDED, Pod, Status
 from podlease.leasing.lease import Lease
 from podlease.shared.reasons import SWAP_REASONS
@@ -47,28 +48,15 @@ def unreleased_pods(db: Database, owner_id: int | None = None) -> list[Unrelease
 
 
 def jobs_by_status(db: Database) -> dict[str, int]:
-    with db.connections.read() as connection:
-        rows = connection.execute(select(jobs.c.status, func.count()).group_by(jobs.c.status))
-        return dict.fromkeys(get_args(Status), 0) | dict(rows.all())
+    return dict.fromkeys(get_args(Status), 0) | counters.totals(db.connections, "jobs")
 
 
 def swaps_by_reason(db: Database) -> dict[str, int]:
-    """Pods that were given up for a fault, and followed by another pod."""
-    later = leases.alias()
-    followed = exists().where(
-        later.c.job_id == leases.c.job_id, later.c.number > leases.c.number, later.c.pod_id.is_not(None)
-    )
-    query = select(leases.c.end_reason, func.count()).where(leases.c.end_reason.in_(SWAP_REASONS), followed)
-    with db.connections.read() as connection:
-        rows = connection.execute(query.group_by(leases.c.end_reason))
-        return dict.fromkeys(SWAP_REASONS, 0) | dict(rows.all())
+    return dict.fromkeys(SWAP_REASONS, 0) | counters.totals(db.connections, "swaps")
 
 
 def reaped_count(db: Database) -> int:
-    # Job by job through the index, because one job's log can outnumber all other events.
-    query = select(func.count()).where(events.c.job_id.in_(select(jobs.c.id)), events.c.kind == "reaped")
-    with db.connections.read() as connection:
-        return connection.scalar(query) or 0
+    return counters.totals(db.connections, "reaped").total()
 
 
 def latest_closed_leases(db: Database, limit: int) -> list[Lease]:
