@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import psutil
 import pytest
 import yaml
+from support.forked import ForkedCommand
 from support.models import shared_cache
 
 
@@ -81,15 +82,20 @@ class Cli:
 
     def start(self, *words, env=None, stdin=subprocess.DEVNULL):
         out, err = (self._logs / f"cli-{len(self._started)}.{kind}" for kind in ("out", "err"))
+        words, env = [*map(str, words)], {**os.environ, **self.env, **(env or {})}
+        # Benchmarks time a command's real start, and a fork can have neither other code nor the caller's input.
+        is_test, has_other_code = (
+            "PYTEST_CURRENT_TEST" in env,
+            env.get("PYTHONPATH") != os.getenv("PYTHONPATH"),
+        )
         with out.open("wb") as stdout, err.open("wb") as stderr:
-            process = subprocess.Popen(
-                [sys.executable, "-m", "podlease", *map(str, words)],
-                cwd=self.folder,
-                env={**os.environ, **self.env, **(env or {})},
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-            )
+            if is_test and not has_other_code and stdin == subprocess.DEVNULL:
+                process = ForkedCommand(words, self.folder, env, out, err)
+            else:
+                command = [sys.executable, "-m", "podlease", *words]
+                process = subprocess.Popen(
+                    command, cwd=self.folder, env=env, stdin=stdin, stdout=stdout, stderr=stderr
+                )
         self._started.append(Started(process, out, err))
         return self._started[-1]
 
