@@ -2,4 +2,4 @@ from support.isolation import isolate
 
 isolate()
 
-pytest_plugins = ["support.cli", "support.bucket_fixtures"]
+pytest_plugins = ["support.cli", "support.bucket_fixtures", "support.sshd"]

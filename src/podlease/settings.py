@@ -17,6 +17,7 @@ from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSett
 from podlease.errors import InputError
 from podlease.parsing.encoding import read_text
 from podlease.parsing.locations import parse_prefixes
+from podlease.parsing.ssh import parse_command, parse_hosts
 
 MAX_ENV_BYTES = 2**20
 _OTHERS = ("runpod_", "minio_", "temporal_", "hf_")
@@ -40,6 +41,9 @@ class Settings(BaseSettings):
     runpod_api_key: str | None = Field(None, repr=False)
     runpod_api_url: str = "https://api.runpod.io/v2"
     runpod_proxy_url: str = "https://{pod_id}-{port}.proxy.runpod.net"
+    ssh_hosts: str | None = None
+    ssh_command: str = "ssh"
+    ssh_dir: str = "~/.podlease"
     minio_secure: bool | None = None  # before minio_endpoint, whose validator reads it
     minio_endpoint: str | None = None
     minio_access_key: str | None = Field(None, repr=False)
@@ -146,6 +150,20 @@ class Settings(BaseSettings):
     def _prefixes(cls, written: str | None) -> str | None:
         parse_prefixes(written or "")
         return written
+
+    @field_validator("ssh_hosts", "ssh_command")
+    @classmethod
+    def _ssh(cls, written: str | None, info: ValidationInfo) -> str | None:
+        (parse_hosts if info.field_name == "ssh_hosts" else parse_command)(written or "")
+        return written
+
+    @field_validator("ssh_dir")
+    @classmethod
+    def _host_folder(cls, path: str) -> str:
+        # A pod's folder becomes part of its PATH, in which a colon is the separator.
+        if not path or ":" in path or not path.isprintable():
+            raise ValueError("expected a folder on the hosts, such as /scratch/me/podlease, without a colon")
+        return path.rstrip("/") or "/"
 
     @field_validator("pod_prefix")
     @classmethod

@@ -14,6 +14,8 @@ import httpx
 
 from podlease.shared.messages import USER_AGENT
 
+HTTP_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=4)
+
 
 @dataclass(frozen=True)
 class World:
@@ -33,7 +35,7 @@ class World:
             verify=verify,
             headers={"User-Agent": USER_AGENT},
             timeout=httpx.Timeout(120, connect=15),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=64, keepalive_expiry=4),
+            limits=HTTP_LIMITS,
         )
 
 

@@ -83,7 +83,7 @@ def test_parts_that_are_not_configured_are_no_failure_and_nothing_is_made(cli, p
     ran = podlease(*DOCTOR)
     assert ran.json["ok"] and ran.statuses == {
         **dict.fromkeys(("settings", "database", "pods", "hub"), "ok"),
-        **dict.fromkeys(("runpod", "bucket", "temporal", "server"), "not_configured"),
+        **dict.fromkeys(("runpod", "ssh", "bucket", "temporal", "server"), "not_configured"),
     }
     assert not cli.home.exists()
     text = podlease("doctor").out
@@ -241,7 +241,7 @@ def test_services_that_never_answer_are_given_up_on(podlease, silent, monkeypatc
     env = {"RUNPOD_API_KEY": "k", "RUNPOD_API_URL": url, "PODLEASE_URL": url, "PODLEASE_TOKEN": "t"}
     env |= {"HF_ENDPOINT": url, "TEMPORAL_ADDRESS": silent, "MINIO_ENDPOINT": url, "MINIO_BUCKET": "b"}
     ran = podlease(*DOCTOR, env=env | {"MINIO_ACCESS_KEY": "a", "MINIO_SECRET_KEY": "s"}, code=1)
-    for name in ("runpod", "bucket", "temporal", "server", "hub"):
+    for name in ("runpod", "ssh", "bucket", "temporal", "server", "hub"):
         assert ran.of(name).startswith("failed: No answer in 1 s"), name
 
 

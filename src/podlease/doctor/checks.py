@@ -11,6 +11,7 @@ from podlease.db.database import Database
 from podlease.doctor import services
 from podlease.doctor.database import look_at_database, why_unwritable
 from podlease.doctor.finding import Finding, unforeseen
+from podlease.doctor.hosts import check_hosts
 from podlease.doctor.strays import check_pods
 from podlease.errors import InputError, NetworkError, PodleaseError
 from podlease.providers.registry import account_providers, provider_class, provider_names
@@ -25,7 +26,7 @@ CHECK_SECONDS = 30
 def check_names() -> list[str]:
     """The checks, in the order in which they are shown. Each provider that needs an account has one."""
     providers = [provider.name for provider in account_providers()]
-    return ["settings", "database", *providers, "pods", "bucket", "temporal", "server", "hub"]
+    return ["settings", "database", *providers, "ssh", "pods", "bucket", "temporal", "server", "hub"]
 
 
 async def run_checks(settings: Settings, world: World | None = None) -> dict[str, Finding]:
@@ -70,6 +71,7 @@ async def run_checks(settings: Settings, world: World | None = None) -> dict[str
                 looking = group.create_task(_bounded(database()))
                 others = {
                     **{each.name: services.check_provider(context, each) for each in account_providers()},
+                    "ssh": check_hosts(context),
                     "pods": pods(),
                     "bucket": services.check_bucket(context),
                     "temporal": temporal(),

@@ -90,7 +90,7 @@ async def prove_self_deletion(
     provider: GPUProvider, session: PodSession, ledger: SqlLedger, report: HostReport
 ) -> Finding:
     async def listed_as() -> str:
-        pods = pods_of(await provider.listing.fresh(), session.lease, ledger)
+        pods = pods_of(await provider.listing_of(session.lease).fresh(), session.lease, ledger)
         return pods[0].status if pods else "absent"
 
     async def wait_for(*wanted: str, in_a_row: int) -> str:

@@ -11,6 +11,14 @@ from podlease.world import monotonic
 _BURST = 4
 
 
+class PartialListingError(NetworkError):
+    """Some of a provider's machines did not answer. `pods` are all the pods of the others."""
+
+    def __init__(self, message: str, pods: list[GPUInstance], unknown_machines: frozenset[str]) -> None:
+        super().__init__(message)
+        self.pods, self.unknown_machines = pods, unknown_machines
+
+
 @dataclass(frozen=True)
 class Listing:
     """Every pod of an account, as the provider listed them at one time."""

@@ -83,7 +83,7 @@ class StartingPod:
         lease, capabilities = self.lease, self.provider.capabilities
         for _ in range(0 if lease.data_center or capabilities.is_this_machine else _PLACE_TRIES):
             with contextlib.suppress(*NO_ANSWER):
-                if pods := (await self.provider.listing.fresh()).of_lease(lease.id):
+                if pods := (await self.provider.listing_of(lease).fresh()).of_lease(lease.id):
                     lease.bind(pods[0])
             if lease.data_center:
                 break
@@ -195,7 +195,7 @@ class StartingPod:
             await asyncio.sleep(max(self.provider.capabilities.listing_seconds, 0.5))
             with contextlib.suppress(*NO_ANSWER):
                 now = self.provider.world.now()
-                pods = pods_of(await self.provider.listing.fresh(), lease, self.ledger)
+                pods = pods_of(await self.provider.listing_of(lease).fresh(), lease, self.ledger)
                 if not pods and absence_proves(self.provider, lease, now):
                     raise HostError(Reason.POD_LOST, f"Pod {lease.pod_id} disappeared as it started.")
                 if pods and pods[0].status in ("error", "stopped"):

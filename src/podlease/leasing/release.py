@@ -103,7 +103,7 @@ async def try_release(provider: Provider, lease: Lease, ledger: Ledger, deleted:
             failure = error
     for _ in range(2):
         now = provider.world.now()
-        pods = pods_of(await provider.listing.fresh(), lease, ledger)
+        pods = pods_of(await provider.listing_of(lease).fresh(), lease, ledger)
         if not pods and (deleted or absence_proves(provider, lease, now)):
             lease.listed = lease.listed or bool(deleted)
             ledger.close(lease)

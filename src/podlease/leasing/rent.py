@@ -228,7 +228,7 @@ class Renter:
         while True:
             last = monotonic() >= until
             with contextlib.suppress(*NO_ANSWER):
-                pods_of(await provider.listing.fresh(), lease, self._ledger)
+                pods_of(await provider.listing_of(lease).fresh(), lease, self._ledger)
             if lease.pod_id is not None:
                 return True
             if last:

@@ -87,7 +87,7 @@ async def check_account(context: Context, job: JobRecord) -> None:
     for lease in context.db.leases.of_job(job.id):
         provider = providers[lease.provider]
         if lease.account != provider.account and lease.state != "closed" and now < lease.deadline:
-            if not (await provider.listing.fresh()).of_lease(lease.id):
+            if not (await provider.listing_of(lease).fresh()).of_lease(lease.id):
                 names = " or ".join(filter(None, (provider.variables.key, provider.variables.api_url)))
                 raise InputError(
                     f"Job {job.id}'s pod was rented with another {names or 'account'} than this process has, "

@@ -1,7 +1,7 @@
 """Deletes the pods whose lease is in this database and is over, and closes the jobs that nobody drives.
 
 A pod with an unknown lease is someone else's, whatever its name. A sweep that can't read the database or
-list the pods raises, and touches nothing.
+list the pods raises, and touches nothing. If only some machines are silent, it sweeps the others first.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from podlease.leasing.agent_client import AgentClient
 from podlease.leasing.deadlines import LATE_POD_SECONDS, may_have_ended_itself, pull_ceiling
 from podlease.leasing.lease import Lease
 from podlease.leasing.ledger import Ledger, MemoryLedger
-from podlease.leasing.listing import Listing
+from podlease.leasing.listing import Listing, PartialListingError
 from podlease.leasing.readiness import is_still_pulling
 from podlease.leasing.release import NO_ANSWER, absence_proves, pods_of, try_release
 from podlease.lifecycle.driver import is_driven
@@ -88,7 +88,12 @@ async def sweep(
     db, report = context.db, Sweep()
     # Read before the listing begins: only then does a lease's absence from it say anything.
     leases, now = db.leases.unclosed(provider.name), context.world.now()
-    listing = await provider.listing.fresh()
+    partial, unseen = None, set[int]()
+    try:
+        listing = await provider.listing.fresh()
+    except PartialListingError as error:
+        partial, listing = error, Listing(0, 0, error.pods)
+        unseen = {lease.job_id for lease in leases if lease.machine_id in error.unknown_machines}
     known = db.leases.named([pod.lease_id for pod in listing.pods if pod.lease_id])
     unclosed, ours = {lease.id for lease in leases}, {lease.id for lease in known}
     leases += [lease for lease in known if lease.state == "closed" and lease.id not in unclosed]
@@ -99,7 +104,7 @@ async def sweep(
     only, spared = (None if each is None else set(Groups(db).family(each)) for each in (only_job, but_job))
 
     def wanted(job_id: int) -> bool:
-        return (only is None or job_id in only) and job_id not in (spared or ())
+        return (only is None or job_id in only) and job_id not in (spared or ()) and job_id not in unseen
 
     async def reap(lease: Lease) -> None:
         if (why := await _why_over(context, provider, lease, listing, now)) is not None:
@@ -136,6 +141,8 @@ async def sweep(
                 elif (result := await _outcome(context, provider, job)) is not None:
                     await settle(context, job, result)
                     report.closed_jobs.append(job.id)
+    if partial is not None:
+        raise partial
     return report
 
 
@@ -236,7 +243,7 @@ async def _outcome(context: Context, provider: GPUProvider, job: JobRecord) -> R
         return expired if given_up or left_for >= params.watchdogs.lease else None
     if not may_have_ended_itself(params, leases[-1], now, in_touch=False):
         return None
-    pods = (await provider.listing.fresh()).of_lease(leases[-1].id)
+    pods = (await provider.listing_of(leases[-1]).fresh()).of_lease(leases[-1].id)
     gone = pods[0].status == "stopped" if pods else absence_proves(provider, leases[-1], now)
     return expired if gone else None
 

@@ -94,6 +94,9 @@ class Demand(BaseModel):
     network_mbps: float | None = None
     spot: bool = False  # Pods that can be taken away are accepted.
     unverified_hosts: bool = False
+    # A provider whose hosts are used as they are must know whether they need vLLM, and whether a card.
+    serves_model: bool = False
+    no_gpu: bool = False
     # A provider that bills disk and traffic prices its offers for these. The image is not in `download_gb`.
     disk_gb: int = 50
     download_gb: float = 0.0

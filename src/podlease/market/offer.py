@@ -41,6 +41,8 @@ class Offer:
     pull_usd: float = 0.0
     # The price is a bid, so the pod can be taken away.
     spot: bool = False
+    # Why this machine can't take the job, whatever its hardware, and what to do about it.
+    unusable: str | None = None
 
     def __post_init__(self) -> None:
         if not self.id:

@@ -50,12 +50,14 @@ def rank(
     Types in `avoid` go last and those in `exclude` are refused. Stock is a hint, and changes nothing.
     """
     cost = demand.hourly_cost
-    offers = sorted(offers, key=lambda offer: (cost(offer), offer.gpu_type or "", offer.cloud or ""))
+    offers = sorted(
+        offers, key=lambda offer: (cost(offer), not offer.count, offer.gpu_type or "", offer.cloud or "")
+    )
     eligibilities = [check_eligibility(offer, demand) for offer in offers]
     eligible = [
         offer
         for offer, eligibility in zip(offers, eligibilities, strict=True)
-        if not eligibility.reasons and offer.gpu_type not in exclude
+        if not eligibility.reasons and offer.gpu_type not in exclude and offer.unusable is None
     ]
     ladder = _Ladder(demand, offers, eligible)
 
@@ -67,7 +69,9 @@ def rank(
         if offer.gpu_type in exclude:
             reasons.append("this type has already failed the job")
         place = ladder.place(offer)
-        if isinstance(place, str):
+        if offer.unusable is not None:
+            refused.append(Refusal(offer, [offer.unusable]))
+        elif isinstance(place, str):
             refused.append(Refusal(offer, reasons or [place]))
         elif reasons:
             refused.append(Refusal(offer, reasons))

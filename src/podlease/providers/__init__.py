@@ -12,6 +12,7 @@ from podlease.providers.base import GPUProvider, ProviderSettings
 from podlease.providers.local import LocalProvider
 from podlease.providers.registry import get_provider
 from podlease.providers.runpod import RunPodProvider
+from podlease.providers.ssh import SshProvider
 
 __all__ = [
     "Capabilities",
@@ -25,5 +26,6 @@ __all__ = [
     "PodRequest",
     "ProviderSettings",
     "RunPodProvider",
+    "SshProvider",
     "get_provider",
 ]

@@ -127,6 +127,10 @@ class GPUProvider(ABC):
     async def delete(self, instance_id: str) -> bool:
         """Ask once for a pod's deletion. False if the provider knows no such pod; else `NetworkError`."""
 
+    def listing_of(self, lease: Lease) -> SharedListing:
+        """The listing that has the lease's pod if it exists. It may be narrower than the whole account's."""
+        return self.listing
+
     async def channel(self, lease: Lease) -> Channel:
         """The way to the lease's agent, or `NetworkError` if there is none yet. It is asked for at each call.
 
@@ -170,9 +174,9 @@ class GPUProvider(ABC):
 
     async def get_status(self, instance_id: str) -> GPUInstance:
         """A pod as it is now. One that this object provisioned counts as running once its agent answers."""
-        pods = (await self.listing.fresh()).pods
-        pod = next((pod for pod in pods if pod.instance_id == instance_id), None)
         lease = self._lease_of(instance_id)
+        pods = (await (self.listing if lease is None else self.listing_of(lease)).fresh()).pods
+        pod = next((pod for pod in pods if pod.instance_id == instance_id), None)
         if lease is None or (pod is not None and pod.status not in ("running", "provisioning")):
             return pod or GPUInstance(instance_id, self.name, "", status="terminated")
         lease.listed = lease.listed or pod is not None

@@ -5,12 +5,14 @@ from podlease.providers.base import GPUProvider
 from podlease.providers.local import LocalProvider
 from podlease.providers.runpod import RunPodProvider
 from podlease.providers.runpod.self_deletion import AS_IN_FIRST_RELEASE
+from podlease.providers.ssh import SshProvider
 from podlease.settings import Settings, load_settings
 from podlease.world import World
 
 PROVIDERS: dict[str, type[GPUProvider]] = {
     LocalProvider.name: LocalProvider,
     RunPodProvider.name: RunPodProvider,
+    SshProvider.name: SshProvider,
 }
 GPUProvider.inherited_self_deletion = AS_IN_FIRST_RELEASE
 

@@ -112,6 +112,10 @@ class Plan:
             self.definition.params.countries,
         )
         lines = [f"No offer of {self.provider} fits the job, so nothing was rented."]
+        lines += dict.fromkeys(f"  {each.offer.unusable}" for each in refused if each.offer.unusable)
+        refused = [each for each in refused if not each.offer.unusable]
+        if self.ranking.refused and not refused:
+            return "\n".join(lines)
         is_community = demand.cloud_binding and demand.cloud == "COMMUNITY"
         if countries and is_community and all(each.offer.cloud == "SECURE" for each in refused):
             return (
@@ -123,7 +127,8 @@ class Plan:
             return f"{lines[0]} It lists no {demand.count}-GPU pod{where}."
 
         def why(refusal: Refusal) -> str:
-            return f"{refusal.offer.gpu_type or 'this machine'}: {'; '.join(refusal.reasons)}"
+            name = refusal.offer.gpu_type or refusal.offer.machine_id or "this machine"
+            return f"{name}: {'; '.join(refusal.reasons)}"
 
         # The job's own type comes first.
         lines.append(f"  {why(refused[0])}")

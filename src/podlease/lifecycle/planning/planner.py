@@ -100,9 +100,10 @@ async def plan_job(
     disk_gb = math.ceil((params.disk_bytes or needs_bytes + (_SPARE_DISK_GB + unsized) * 1e9) / 1e9)
     # The results are taken to be twice the size of the inputs, as a batch's are.
     traffic = {"download_gb": (needs_bytes - inputs.size) / 1e9, "upload_gb": 2 * inputs.size / 1e9}
+    uses = {"serves_model": params.model is not None, "no_gpu": params.gpu.none}
     try:
         demand = demand_for(params, needs, rented=runs_image)
-        demand = demand.model_copy(update={"disk_gb": disk_gb, **traffic})
+        demand = demand.model_copy(update={"disk_gb": disk_gb, **traffic, **uses})
         offers = await offers_of(
             providers.values(),
             demand,

@@ -48,7 +48,7 @@ async def _pod_agrees(provider: GPUProvider, lease: Lease, ledger: SqlLedger) ->
             ):
                 return True
         with contextlib.suppress(*NO_ANSWER):
-            if lease.listed and not pods_of(await provider.listing.fresh(), lease, ledger):
+            if lease.listed and not pods_of(await provider.listing_of(lease).fresh(), lease, ledger):
                 ledger.close(lease)  # It has gone, so nothing is left to delete.
                 return True
     return False

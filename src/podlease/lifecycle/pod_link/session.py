@@ -100,7 +100,7 @@ class PodSession:
         now, was_listed = self._provider.world.now(), self.lease.listed
         try:
             async with asyncio.timeout(max(min(self.lease.deadline - now, 30), 2)):
-                pods = pods_of(await self._provider.listing.fresh(), self.lease, self._ledger)
+                pods = pods_of(await self._provider.listing_of(self.lease).fresh(), self.lease, self._ledger)
         except (*NO_ANSWER, TimeoutError):
             return
         if pods and pods[0].status not in ("stopped", "error"):

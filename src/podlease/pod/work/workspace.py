@@ -15,6 +15,7 @@ from podlease.pod import boot
 from podlease.shared import self_deletion
 from podlease.shared.messages import CHECKPOINT, OUTPUT, TLS_VARIABLE, Order
 from podlease.shared.paths import leaves_folder
+from podlease.shared.probe import OWN_CARDS
 
 _BOOT_VARIABLES = (
     "PODLEASE_POD_BOOT",
@@ -45,7 +46,12 @@ class Workspace:
         if own_path := env.pop("PODLEASE_POD_IMAGE_PATH"):
             env["PYTHONPATH"] = own_path
         env["PYTHONUNBUFFERED"] = "1"
-        return env if order is None else {**env, **order.env, **order.secrets}
+        if order is not None:
+            env |= order.env | order.secrets
+        if (own := os.environ.get(OWN_CARDS)) is not None:
+            given = {} if order is None else order.env | order.secrets
+            env["CUDA_VISIBLE_DEVICES"] = _among(own, given.get("CUDA_VISIBLE_DEVICES"))
+        return env
 
     def job_env(self, order: Order | None) -> dict[str, str]:
         """The environment of the job's own programs, with its virtual environment and result folders."""
@@ -93,6 +99,13 @@ class Workspace:
                             copy.write(piece)
                             headway()
                     path.chmod(0o755 if member.mode & 0o100 else 0o644)
+
+
+def _among(own: str, asked: str | None) -> str:
+    """The pod's cards that a job asks for. It counts them from 0, as in a container, and gets no other's."""
+    cards = {str(number): card for number, card in enumerate(own.split(","))}
+    numbers = cards if asked is None else [each.strip() for each in asked.split(",")]
+    return ",".join(cards[number] for number in numbers if number in cards)
 
 
 def _key_variables(order: Order | None) -> list[str]:
