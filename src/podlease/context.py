@@ -29,6 +29,8 @@ class Context:
     # The same bucket as `files` has, where models are mirrored too.
     bucket: "Bucket | None" = None
     providers: dict[str, GPUProvider] = field(default_factory=dict)
+    # While a user's request is served, this is their id, and a plan may tell only of their jobs.
+    only_owner: int | None = None
 
     def provider(self, name: str | None = None) -> GPUProvider:
         """The provider of that name. There is one of each, so that all jobs share its listing and its catalog."""

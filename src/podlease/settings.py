@@ -50,6 +50,7 @@ class Settings(BaseSettings):
     minio_secret_key: str | None = Field(None, repr=False)
     minio_bucket: str | None = None
     allowed_prefixes: str | None = None
+    allow_users: str | None = None
     temporal_address: str | None = None
     temporal_namespace: str = "default"
     temporal_api_key: str | None = Field(None, repr=False)

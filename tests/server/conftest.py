@@ -19,16 +19,22 @@ def catalog():
         yield served
 
 
-@pytest.fixture
-def settings(tmp_path, hub, catalog):
-    return Settings(
+@pytest.fixture(scope="package")
+def settings_in(hub, catalog):
+    """Gives the settings of a server that keeps its files in a folder."""
+    return lambda folder: Settings(
         **{name.lower(): value for name, value in catalog.env.items() if name.startswith("RUNPOD_")},
-        home=tmp_path / "server",
-        cache=tmp_path / "cache",
+        home=folder / "server",
+        cache=folder / "cache",
         provider="runpod",
         hf_endpoint=hub.url,
         hf_token=hub.token,
     )
+
+
+@pytest.fixture
+def settings(tmp_path, settings_in):
+    return settings_in(tmp_path)
 
 
 @pytest.fixture

@@ -27,8 +27,8 @@ def set_columns(db, table, row_id, **columns):
             connection.execute(update(table).where(table.c.id == row_id).values(**columns))
 
 
-def add_job(db, name="job", *, tier="small", **columns):
-    params = resolve(JobSpec(run="true", tier=tier), db.tiers.get(tier))
+def add_job(db, name="job", *, tier="small", budget=None, **columns):
+    params = resolve(JobSpec(run="true", tier=tier, budget=budget), db.tiers.get(tier))
     definition = JobDefinition(params=params, demand=demand_for(params, None, rented=True), disk_gb=20)
     key = f"key-{next(_numbers)}"
     submitted = {

@@ -225,6 +225,14 @@ logins = Table(
     Column("expires_at", Double, nullable=False),
 )
 
+# Counts the admissions under a limit. Each owner has the number of the latest that went to a job of theirs.
+owner_turns = Table(
+    "owner_turns",
+    metadata,
+    Column("owner_id", Integer, primary_key=True, autoincrement=False),
+    Column("turn", BigInteger, nullable=False),
+)
+
 # One row.
 installation = Table(
     "installation",

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, delete, insert, select, update
+from sqlalchemy import ColumnElement, delete, func, insert, select, update
 
 from podlease.db.connections import Connections
 from podlease.db.schema import installation, logins, users
+from podlease.db.user_budget import Month, month_of
 from podlease.errors import InputError, NotFoundError
 
 _IS_CURRENT = users.c.token_digest.is_not(None)
@@ -46,10 +47,10 @@ class Users:
         return next(iter(self._read(users.c.token_digest == token_digest)), None)
 
     def add(self, name: str, token_digest: str, **settings: Any) -> UserRecord:
-        row = {"name": name, "token_digest": token_digest, "created_at": self._now(), "admin": False}
+        row = {"name": name, "token_digest": token_digest, "created_at": self._now()}
         with self._connections.write() as connection:
             connection.execute(select(installation.c.id).with_for_update())  # a missing row has no lock
-            if connection.scalar(select(users.c.id).where(_IS_CURRENT, users.c.name == name)) is not None:
+            if connection.scalar(select(users.c.id).where(_is_named(name))) is not None:
                 raise NameTakenError(
                     f"There is a user named {name} already. `podlease users rotate {name}` gives them a new token."
                 )
@@ -58,17 +59,26 @@ class Users:
 
     def change(self, name: str, **columns: Any) -> UserRecord:
         """Set these columns, and give the row. With None for `token_digest`, this removes the user."""
-        this = update(users).where(_IS_CURRENT, users.c.name == name)
+        this = update(users).where(_is_named(name))
         with self._connections.write() as connection:
-            row = connection.execute(this.values(name=name, **columns).returning(users)).first()
+            row = connection.execute(this.values(name=users.c.name, **columns).returning(users)).first()
         if row is None:
             raise NotFoundError(f"There is no user named {name}. `podlease users list` lists them.")
         return UserRecord(**row._asdict())
+
+    def month(self, user: UserRecord) -> Month:
+        with self._connections.read() as connection:
+            return month_of(connection, user.id, user.monthly_budget, self._now())
 
     def _read(self, *conditions: ColumnElement[bool]) -> list[UserRecord]:
         query = select(users).where(_IS_CURRENT, *conditions).order_by(users.c.name)
         with self._connections.read() as connection:
             return [UserRecord(**row._asdict()) for row in connection.execute(query)]
+
+
+def _is_named(name: str) -> ColumnElement[bool]:
+    """Names that differ only in their case mean one user, so that nobody is mistaken for another."""
+    return _IS_CURRENT & (func.lower(users.c.name) == name.lower())
 
 
 class Logins:

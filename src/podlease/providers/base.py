@@ -28,6 +28,7 @@ from podlease.world import World
 
 THIS_MACHINE = Capabilities(
     runs_image=False,
+    is_sandbox=False,
     is_this_machine=True,
     pods_are_remote=False,
     listing_is_eventual=False,

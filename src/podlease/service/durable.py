@@ -13,6 +13,7 @@ from podlease.concurrency import in_background
 from podlease.context import Context
 from podlease.db.admission import Limits
 from podlease.db.records import JobRecord
+from podlease.db.user_budget import OverBudgetError
 from podlease.errors import InputError, NetworkError, SupersededError
 from podlease.lifecycle.groups.abandoned import settle_group
 from podlease.lifecycle.planning.plan import Plan
@@ -97,7 +98,10 @@ class DurableRunner:
                 request_digest=None if idempotency is None else idempotency.request_digest,
                 sealed_secrets=self._vault.seal({name: secrets[name] for name in names}),
             )
-        except IntegrityError:  # Another request came with the same key at the same moment.
+        except (
+            IntegrityError,
+            OverBudgetError,
+        ):  # Another request may have come with the same key meanwhile.
             if (earlier := self.replayed(idempotency)) is None:
                 raise
             return earlier

@@ -24,6 +24,7 @@ class PastJob:
     """An ended job whose work was all done on one pod."""
 
     id: int
+    owner_id: int
     definition: JobDefinition
     observed: Observed
 
@@ -59,7 +60,7 @@ def seconds_left(connection: Connection, job_id: int, lease_id: str, now: float)
 
 
 def _past(db: Database, which: ColumnElement[bool]) -> list[PastJob]:
-    query = select(jobs.c.id, jobs.c.definition, jobs.c.usage).where(which).order_by(jobs.c.id.desc())
+    query = select(*jobs.c["id", "owner_id", "definition", "usage"]).where(which).order_by(jobs.c.id.desc())
     worked: dict[int | None, list[Lease]] = defaultdict(list)
     with db.connections.read() as connection:
         rows = connection.execute(query.limit(_LATEST_JOBS)).all()
@@ -67,7 +68,7 @@ def _past(db: Database, which: ColumnElement[bool]) -> list[PastJob]:
         for lease in (Lease(*row) for row in connection.execute(of_these)):
             worked[lease.job_id].append(lease)
     found = []
-    for job_id, stored, counts in rows:
+    for job_id, owner_id, stored, counts in rows:
         definition, usage = JobDefinition.model_validate(stored), Usage(**counts)
         answered = usage.prompt_tokens and usage.failures < _MOST_FAILURES * usage.calls
         if definition.forecast is None or not answered or len(worked[job_id]) != 1:
@@ -82,5 +83,5 @@ def _past(db: Database, which: ColumnElement[bool]) -> list[PastJob]:
             startup_seconds=max(0.0, (lease.run_at or lease.asked_at) - lease.asked_at),
             run_seconds=lease.run_seconds,
         )
-        found.append(PastJob(job_id, definition, observed))
+        found.append(PastJob(job_id, owner_id, definition, observed))
     return found

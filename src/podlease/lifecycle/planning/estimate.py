@@ -62,7 +62,9 @@ async def forecast_for(
     counter = await _counter(context, provider, params, facts, token)
     prompt_tokens = _prompt_tokens(workload, sample, counter)
     past = past_jobs(context.db, params.model)
-    answer, spread, source = _answer_tokens(workload, _same_question(past, params, prompt_tokens))
+    # Any job shows how fast a GPU is, but what it asked is its owner's business.
+    visible = [job for job in past if context.only_owner in (None, job.owner_id)]
+    answer, spread, source = _answer_tokens(workload, _same_question(visible, params, prompt_tokens))
     limit = float("inf") if workload.answer_limit is None else workload.answer_limit
     load = Load(workload.requests, prompt_tokens, min(answer, limit), workload.cached_share, workload.at_once)
     left = 1.0 if resume is None else _share_left(context, resume, workload)

@@ -206,7 +206,8 @@ def _delivered(
     Such a file is an unchanged artifact of this job or a later one. What an unrelated job has written over an
     input is a change all the same.
     """
-    later = [each for each in job_views(context.db, limit=_LATER_JOBS) if each.id > job.id] if names else []
+    newest = job_views(context.db, limit=_LATER_JOBS, owner_id=context.only_owner) if names else []
+    later = [each for each in newest if each.id > job.id]
     found = set()
     for writer in [job.id, *(each.id for each in later)] if names else ():
         view = job_view(context.db, writer)

@@ -6,6 +6,7 @@ from pathlib import Path
 from podlease.context import Context
 from podlease.db.groups import Groups, NewMember
 from podlease.db.records import Runner, Submission
+from podlease.db.user_budget import OverBudgetError
 from podlease.jobs.inputs.pack import Inputs
 from podlease.lifecycle.groups.members import new_member
 from podlease.lifecycle.planning.plan import Plan
@@ -56,9 +57,13 @@ async def submit(
     definition = plan.definition
     if definition.params.is_endpoint:
         definition = definition.model_copy(update={"endpoint_key": f"ple_{context.world.token(24)}"})
-    if members:
-        return Groups(context.db).add(definition, submission, members)
-    return context.db.jobs.add(definition, submission)
+    try:
+        if members:
+            return Groups(context.db).add(definition, submission, members)
+        return context.db.jobs.add(definition, submission)
+    except OverBudgetError:  # No job would ever own these files, and so no `rm` would free them.
+        await storage.delete(list(await storage.sizes(job_prefix(key))))
+        raise
 
 
 def _starting_from(plan: Plan, prefix: str) -> Plan:

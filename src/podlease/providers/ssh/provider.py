@@ -70,6 +70,7 @@ class SshProvider(GPUProvider):
     def capabilities(self) -> Capabilities:
         return Capabilities(
             runs_image=False,
+            is_sandbox=False,
             pods_are_remote=not all(host.is_loopback for host in self._named),
             # A create whose connection has dropped may still be carried out after the next listing.
             listing_is_eventual=True,

@@ -1,7 +1,7 @@
 """Adds users and their logins, and gives each job an owner. The administrator owns the jobs that exist."""
 
 from alembic import op
-from sqlalchemy import Boolean, Column, Double, Integer, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text
 
 revision = "0008"
 down_revision = "0007"
@@ -26,4 +26,9 @@ def upgrade() -> None:
         "logins",
         Column("digest", Text, primary_key=True),
         Column("expires_at", Double, nullable=False),
+    )
+    op.create_table(
+        "owner_turns",
+        Column("owner_id", Integer, primary_key=True, autoincrement=False),
+        Column("turn", BigInteger, nullable=False),
     )
