@@ -13,6 +13,7 @@ from podlease.testing import Host
     [
         *(("runpod", first, 50) for first in range(0, 100, 50)),
         ("marketplace", 0, 50),
+        ("ssh", 0, 20),
         ("marketplace,runpod", 0, 30),
     ],
 )

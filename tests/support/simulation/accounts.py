@@ -9,15 +9,17 @@ from support.emulator import FEW_TYPES
 from support.marketplace.emulator import MarketplaceEmulator
 from support.marketplace.provider import MarketplaceProvider
 from support.simulation.processes import CURRENT
+from support.simulation.ssh_hosts import SimulatedSshProvider, SshEmulator
 
 from podlease.providers.registry import PROVIDERS, provider_names
 from podlease.providers.runpod import api, rate_limit
-from podlease.settings import Settings
+from podlease.settings import Settings, variable
 from podlease.testing import Emulator
 
 EMULATORS = {
     "runpod": lambda world, runtime, faults: Emulator(world, runtime, faults=faults, gpu_types=FEW_TYPES),
     "marketplace": lambda world, runtime, faults: MarketplaceEmulator(world, runtime, faults=faults),
+    "ssh": SshEmulator,
 }
 
 
@@ -33,14 +35,16 @@ class Accounts:
         self.of = {name: EMULATORS[name](world, runtime, faults) for name in provider_names(providers)}
         self._by_host = {httpx.URL(each.api_url).host: each for each in self.of.values()}
         self._env = {name: value for each in self.of.values() for name, value in each.env.items()}
-        known = {name.lower(): value for name, value in self._env.items()}
-        known = {name: value for name, value in known.items() if name in Settings.model_fields}
+        known = {
+            name: self._env[variable(name)] for name in Settings.model_fields if variable(name) in self._env
+        }
         self.settings = Settings(home=Path("unused"), provider=providers, **known)
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
         patch = self._stack.enter_context(pytest.MonkeyPatch.context())
         patch.setitem(PROVIDERS, MarketplaceProvider.name, MarketplaceProvider)
+        patch.setitem(PROVIDERS, SimulatedSshProvider.name, SimulatedSshProvider)
         patch.setattr(api, "limiter_for", _limiter_of_this_process)
         for name, value in self._env.items():
             patch.setenv(name, value)

@@ -130,7 +130,8 @@ class Host:
         port = await self._repeatable(_PORT, "listen", CALL_SECONDS)
         tunnel = await self._connected(self._connector.tunnel(self._address, port))
         try:
-            async with asyncio.timeout(CALL_SECONDS), tunnel.channel.http.stream("GET", tunnel.channel.url):
+            channel = tunnel.channel
+            async with asyncio.timeout(CALL_SECONDS), channel.http.stream("GET", f"{channel.url}/"):
                 self._forwards = True
         except (httpx.HTTPError, TimeoutError) as error:
             if isinstance(error, TimeoutError) or not tunnel.is_open:

@@ -4,7 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from podlease.market.demand import Demand
+from podlease.market.gpus.table import real_memory_gib
 from podlease.market.offer import Offer, measured_offer
+from podlease.market.properties import REAL_MEMORY, VENDOR
 from podlease.providers.ssh.host import HostCard, HostFacts
 from podlease.shared.messages import GPU_COUNT
 from podlease.shared.probe import card_kind
@@ -19,7 +21,7 @@ def host_offers(host: str, facts: HostFacts, demand: Demand) -> list[Offer]:
         kinds[card_kind(card.properties)].append(card)
     offers = []
     for kind, cards in kinds.items():
-        offer = measured_offer(PROVIDER, {**cards[0].properties, GPU_COUNT: min(demand.count, len(cards))})
+        offer = _offer_of(cards[0], min(demand.count, len(cards)))
         is_full = sum(card.free for card in cards) < offer.count
         offers.append(replace(offer, id=f"{host}/{kind}", stock="NONE" if is_full else None))
     unusable = no_vllm(host) if demand.serves_model and facts.vllm is None else None
@@ -36,6 +38,15 @@ def no_vllm(host: str) -> str:
         f"{host} has no `vllm` on the PATH that an SSH command gets, so it can't serve a model. "
         "Install vLLM there, and link its `vllm` into ~/.local/bin."
     )
+
+
+def _offer_of(card: HostCard, count: int) -> Offer:
+    """It has the two properties that a catalog's offer has beside the probe's, so one demand suits both."""
+    offer = measured_offer(PROVIDER, {**card.properties, GPU_COUNT: count, VENDOR: "NVIDIA"})
+    if not offer.memory_gb:
+        return offer
+    memory = real_memory_gib(offer.gpu_type or "", offer.memory_gb)
+    return replace(offer, properties={**offer.properties, REAL_MEMORY: memory})
 
 
 def _bare_offer(host: str) -> Offer:
