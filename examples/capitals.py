@@ -24,4 +24,8 @@ for country, capital in CAPITALS.items():
 # Whatever is in this folder comes back, however the job ends.
 output = Path(os.environ["PODLEASE_OUTPUT_DIR"])
 (output / "answers.json").write_text(json.dumps(answers, indent=2), encoding="utf-8")
-print(f"{sum(answer['correct'] for answer in answers)} of {len(answers)} correct")
+
+# In a sweep, each number in summary.json becomes a column of the table that compares the runs.
+summary = {"correct": sum(answer["correct"] for answer in answers), "questions": len(answers)}
+(output / "summary.json").write_text(json.dumps(summary), encoding="utf-8")
+print("{correct} of {questions} correct".format_map(summary))

@@ -49,4 +49,7 @@ def test_the_script_example_gets_answers_from_weights_that_came_through_minio(cl
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
     }
     _, _, out = run(cli, "script.yaml", env=elsewhere)
-    assert "Paris" in json.loads((out / "answers.json").read_text())[0]["answer"]
+    answers = json.loads((out / "answers.json").read_text())
+    assert "Paris" in answers[0]["answer"]
+    correct = sum(answer["correct"] for answer in answers)
+    assert json.loads((out / "summary.json").read_text()) == {"correct": correct, "questions": 3}
