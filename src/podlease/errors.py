@@ -94,3 +94,8 @@ def missing_extra(extra: str, feature: str) -> InputError:
         f"{feature} needs podlease's `{extra}` extra. "
         f'In a checkout, run: pip install ".[{extra}]". From git: pip install "podlease[{extra}] @ git+URL"'
     )
+
+
+def is_outage(error: PodleaseError) -> bool:
+    """Whether something gave no answer. On the command line that can count as a bad setting, but not on a server."""
+    return isinstance(error, NetworkError) or isinstance(error.__cause__, NetworkError | TimeoutError)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Self
 
 from podlease.db.admission import Admission
+from podlease.db.batch_files import BatchFiles
+from podlease.db.batches import Batches
 from podlease.db.connections import Connections
 from podlease.db.events import Events
 from podlease.db.installation import Installation
@@ -34,6 +36,8 @@ class Database:
         self.installation = Installation(connections)
         self.workflows = Workflows(connections, now)
         self.outbox = Outbox(connections, now)
+        self.batches = Batches(connections, now)
+        self.batch_files = BatchFiles(connections, now)
 
     @classmethod
     def open(cls, url: str, now: Callable[[], float]) -> Self:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, select, update
 
 from podlease.db.connections import UPDATE_JOB, Connections
 from podlease.db.records import UNDER_WAY, JobDefinition
-from podlease.db.schema import jobs
+from podlease.db.schema import batch_files, jobs
 from podlease.jobs.views import ENDED
 
 
@@ -29,6 +29,7 @@ class Removals:
         values = {"removed_at": self._now(), "artifacts": [], "snapshot_prefix": None}
         with self._connections.write() as connection:
             connection.execute(UPDATE_JOB.where(jobs.c.removed_at.is_(None)), {"job": job_id, **values})
+            connection.execute(update(batch_files).filter_by(job_id=job_id).values(expires_at=self._now()))
 
     def mark_freed(self, job_id: int) -> None:
         with self._connections.write() as connection:

@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from podlease.db.columns import Text
 
-HEAD = "0009"
+HEAD = "0010"
 
 metadata = MetaData()
 
@@ -268,4 +268,52 @@ outbox = Table(
     # Null once it is delivered or given up.
     Column("due_at", Double),
     Index("outbox_by_due", "due_at"),
+)
+
+# The files of the Batch API. An id begins with the time, so ids are in the order in which they were made.
+batch_files = Table(
+    "batch_files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner_id", Integer, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("filename", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    # The storage key of its content.
+    Column("key", Text, nullable=False),
+    Column("created_at", Double, nullable=False),
+    # From this time on, its content and its row may be deleted.
+    Column("expires_at", Double),
+    # An output or error file is stored among the files of this job.
+    Column("job_id", Integer, ForeignKey("jobs.id")),
+    # False until its content is stored, and once it is deleted.
+    Column("listed", Boolean, nullable=False),
+    Index("batch_files_by_owner", "owner_id", "id"),
+    Index("batch_files_by_expiry", "expires_at"),
+    Index("batch_files_by_job", "job_id"),
+)
+
+# The batches of the Batch API. Their ids are made as the files' are.
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner_id", Integer, nullable=False),
+    Column("input_file_id", Text, nullable=False),
+    Column("request", JSON, nullable=False),
+    Column("idempotency_key", Text, unique=True),
+    Column("created_at", Double, nullable=False),
+    # The end of its completion window.
+    Column("expires_at", Double, nullable=False),
+    Column("cancel_asked_at", Double),
+    # The count of its requests, once its file has passed the check.
+    Column("requests", Integer),
+    Column("job_id", Integer, ForeignKey("jobs.id")),
+    # A server is working on it, and no other does until this time.
+    Column("claimed_until", Double),
+    # Its last status, counts, errors and files' ids. This is set together with `ended_at`.
+    Column("outcome", JSON(none_as_null=True)),
+    Column("ended_at", Double),
+    Index("batches_by_owner", "owner_id", "id"),
+    Index("batches_by_end", "ended_at"),
 )

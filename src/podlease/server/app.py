@@ -23,13 +23,15 @@ from podlease.server.auth import RevocationMiddleware
 from podlease.server.endpoints import EndpointMiddleware
 from podlease.server.http.middleware import TokenAndSizeMiddleware
 from podlease.server.http.problems import answer_with_problems, documented
+from podlease.server.openai_api import routes as openai_routes
 from podlease.server.state import ServerState, State
 from podlease.service.access import ADMINISTRATOR
 from podlease.shared.messages import VERSION
 
 _ABOUT = (
     "Runs each job on a GPU pod rented for that job alone. Every route under `/api` needs the header "
-    "`Authorization: Bearer TOKEN`, and every error is an RFC 9457 problem."
+    "`Authorization: Bearer TOKEN`, and every error is an RFC 9457 problem. The routes under `/v1` take the "
+    "same header, and follow OpenAI's Batch API, errors included."
 )
 
 log = logging.getLogger(__name__)
@@ -68,6 +70,7 @@ def create_app(state: ServerState) -> FastAPI:
     answer_with_problems(app)
     for routes in (submit, jobs, streams, events, market, reap, housekeeping, destinations, costs):
         app.include_router(routes.router, prefix="/api", responses=documented(401, 503))
+    app.include_router(openai_routes.router)
     app.include_router(health)
     reference.publish(app)
     metrics.mount(app, state)

@@ -16,6 +16,7 @@ from podlease.server.auth import TOKEN_FILE, kept_token, make_token
 from podlease.server.http.connections import KEEP_ALIVE_SECONDS, Connections, connection_cap
 from podlease.server.http.listening import url_of
 from podlease.server.state import ServerState
+from podlease.service.batches.advancing import BatchAdvancer
 from podlease.service.durable import open_durable_runner
 from podlease.settings import Settings
 
@@ -52,8 +53,10 @@ async def run_server(settings: Settings, listener: socket.socket, say: Callable[
                 starting = None
                 state = ServerState(context, runner, _token(settings, say), stopping=stopping)
                 ready = f"Listening on {url_of(listener)} (API reference: /docs), provider {providers}."
+                uploads = UploadStore(state)
+                batches = BatchAdvancer(context, runner, uploads.scratch)
                 await first_of(
-                    serve_http(state, listener, lambda: say(ready)), UploadStore(state).keep_tidy()
+                    serve_http(state, listener, lambda: say(ready)), uploads.keep_tidy(), batches.run()
                 )
     except asyncio.CancelledError:
         if not stopping.is_set():

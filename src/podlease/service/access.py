@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 
 from podlease.context import Context
+from podlease.db.batch_files import FileRecord
+from podlease.db.batches import BatchRecord
 from podlease.db.database import Database
 from podlease.db.jobs import no_such_job
 from podlease.db.records import NO_USER, JobRecord, Owner
-from podlease.errors import ForbiddenError
+from podlease.errors import ForbiddenError, NotFoundError
 from podlease.lifecycle.planning.plan import Plan
+from podlease.parsing.units import quoted
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,30 @@ def visible_job(db: Database, principal: Principal, job_id: int) -> JobRecord:
     if not principal.may_see(job.owner_id):
         raise no_such_job(job_id)
     return job
+
+
+def visible_file(db: Database, principal: Principal, file_id: str) -> FileRecord:
+    """The row of a file of the Batch API, or `NotFoundError`, as for a job."""
+    file = db.batch_files.get(file_id)
+    if file is None or not principal.may_see(file.owner_id):
+        raise NotFoundError(f"There is no file {quoted(file_id)}. It may have been deleted, or have expired.")
+    return file
+
+
+def visible_batch(db: Database, principal: Principal, batch_id: str) -> BatchRecord:
+    """The row of a batch of the Batch API, or `NotFoundError`, as for a job."""
+    batch = db.batches.get(batch_id)
+    if batch is None or not principal.may_see(batch.owner_id):
+        raise NotFoundError(f"There is no batch {quoted(batch_id)}.")
+    return batch
+
+
+def principal_with_id(db: Database, owner_id: int) -> Principal | None:
+    """The principal for whom a server works in the background, or None if that user was removed."""
+    if owner_id == ADMINISTRATOR.id:
+        return ADMINISTRATOR
+    user = db.users.with_id(owner_id)
+    return None if user is None else Principal(user.id, user.name, user.admin)
 
 
 def require_administrator(principal: Principal, action: str) -> None:

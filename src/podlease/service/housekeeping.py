@@ -30,6 +30,8 @@ def why_in_use(context: Context, job: JobRecord) -> str | None:
     leases = [lease for each in Groups(context.db).family(job.id) for lease in context.db.leases.of_job(each)]
     if any(lease.state != "closed" for lease in leases):
         return f"Job {job.id} was not removed, as its pod is not confirmed gone. Run `podlease reap` first."
+    if batch := context.db.batches.awaiting(job.id):
+        return f"Job {job.id} was not removed, as a server has yet to give its results to {batch.id}."
     return None
 
 

@@ -23,6 +23,12 @@ def disk_errors() -> Iterator[None]:
         raise NetworkError(f"This machine's disk failed: {error}") from error
 
 
+def flush(path: Path) -> None:
+    """Write a file out to the disk. Done in a thread, this leaves nothing for the store's sync on the loop."""
+    with disk_errors(), path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
 async def read_file(path: Path, offset: int = 0) -> AsyncIterator[bytes]:
     with path.open("rb") as file:
         file.seek(offset)

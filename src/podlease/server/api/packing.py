@@ -10,9 +10,8 @@ from podlease.jobs.inputs.pinned import FetchedInput
 from podlease.jobs.inputs.sweep import pack_each
 from podlease.jobs.inputs.upload import UploadPathError, pack_upload
 from podlease.jobs.spec import JobSpec
-from podlease.server.api.uploads import flush
 from podlease.server.http.problems import BodyError
-from podlease.storage.folder import disk_errors
+from podlease.storage.folder import disk_errors, flush
 
 
 def pack_request(

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import hashlib
 import logging
-import os
 import re
 import shutil
 import tempfile
@@ -23,7 +22,7 @@ from podlease.server.http.problems import BodyError
 from podlease.server.state import ServerState
 from podlease.service.access import ADMINISTRATOR, Principal
 from podlease.service.schemas import Upload
-from podlease.storage.folder import disk_errors
+from podlease.storage.folder import disk_errors, flush
 
 UPLOAD_SECONDS = 24 * 3600
 UPLOAD_ID = "[0-9]{1,12}-[0-9a-f]{64}"
@@ -98,12 +97,6 @@ class UploadStore:
         with read_archive(path, limit=self._limit):
             flush(path)
         return path.stat().st_size
-
-
-def flush(path: Path) -> None:
-    """Write a file out to the disk. Done in a thread, this leaves nothing for the store's sync on the loop."""
-    with disk_errors(), path.open("rb") as file:
-        os.fsync(file.fileno())
 
 
 def _key(principal: Principal, upload_id: str) -> str:

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from podlease.errors import NetworkError
 from podlease.parsing.yaml_reader import MAX_DOCUMENT_BYTES
 from podlease.server.auth import CHALLENGE, authenticate
+from podlease.server.http.openai_errors import is_openai_path
 from podlease.server.http.problems import answer, problem
 from podlease.server.state import ServerState
 from podlease.shared.formatting import binary_size
@@ -17,8 +18,13 @@ _NO_TOKEN = "The API needs the header `Authorization: Bearer TOKEN`, with your P
 _UNCHECKED = "The token can't be checked, as the database does not answer. Try again shortly."
 
 
+def needs_token(path: str) -> bool:
+    """Whether the path is one of an API's, whose requests all carry a bearer token."""
+    return path.startswith("/api") or is_openai_path(path)
+
+
 class TokenAndSizeMiddleware:
-    """Limits the size of every body, and puts the principal on each request under /api or refuses it.
+    """Limits the size of every body, and puts the principal on each request under /api and /v1 or refuses it.
 
     The dashboard and /metrics authenticate their own requests.
     """
@@ -30,7 +36,7 @@ class TokenAndSizeMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, path = Request(scope), scope["path"]
-        if path.startswith("/api"):
+        if needs_token(path):
             try:
                 request.state.principal = await authenticate(request, self._state.credentials)
             except NetworkError:
@@ -39,10 +45,13 @@ class TokenAndSizeMiddleware:
                 refusal = answer(problem(401, _NO_TOKEN), CHALLENGE)
                 return await refusal(scope, receive, send)
             # `curl -d` calls JSON a form. No cookie counts here, so a real form gains nothing by this.
-            MutableHeaders(scope=scope)["Content-Type"] = "application/json"
+            if path != "/v1/files":
+                MutableHeaders(scope=scope)["Content-Type"] = "application/json"
 
         if path == "/api/uploads":
             limit, fix = self._state.max_upload_bytes, "Download large data in `setup` instead."
+        elif path == "/v1/files":
+            limit, fix = self._state.max_upload_bytes, "Split the requests into several batches."
         else:
             limit, fix = MAX_BODY_BYTES, "Send files to /api/uploads."
         too_large = f"The body is larger than {binary_size(limit)}, which is the limit. {fix}"

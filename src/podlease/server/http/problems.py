@@ -11,16 +11,18 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
+from starlette.types import Receive, Scope, Send
 
 from podlease.errors import (
     ForbiddenError,
     InputError,
     MissingRoutingError,
-    NetworkError,
     NotFoundError,
     PodleaseError,
+    is_outage,
 )
 from podlease.parsing.yaml_reader import Keys
+from podlease.server.http.openai_errors import is_openai_path, openai_answer
 from podlease.service.schemas import NO_ROUTING, PROBLEM_JSON, Fault, Problem, pointer_to
 
 _MAX_FAULTS = 20
@@ -66,18 +68,28 @@ def problem_of(error: PodleaseError) -> Problem:
         return problem(403, str(error))
     if isinstance(error, NotFoundError):
         return problem(404, str(error))
-    # On the command line a bucket that is out is a bad setting. Here it is nothing that the sender did.
-    outage = isinstance(error, NetworkError) or isinstance(error.__cause__, NetworkError | TimeoutError)
-    if isinstance(error, InputError) and not outage:
+    if isinstance(error, InputError) and not is_outage(error):
         return problem(422, str(error), error.faults if isinstance(error, BodyError) else ())
     return problem(503, str(error))
 
 
+class _ProblemResponse(Response):
+    """A problem, which takes the form of OpenAI's errors if it answers a request under /v1."""
+
+    def __init__(self, found: Problem, headers: Mapping[str, str]) -> None:
+        document = found.model_dump(exclude_none=True, exclude=None if found.errors else {"errors"})
+        # This uses json's own encoder, since a detail may quote half of a Unicode character.
+        super().__init__(json.dumps(document), found.status, headers, PROBLEM_JSON)
+        self._for_openai = openai_answer(found, headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        respond = self._for_openai if is_openai_path(scope["path"]) else super().__call__
+        await respond(scope, receive, send)
+
+
 def answer(found: Problem, headers: Mapping[str, str] | None = None) -> Response:
-    document = found.model_dump(exclude_none=True, exclude=None if found.errors else {"errors"})
     retry = {"Retry-After": "5"} if found.status == 503 else {}
-    # This uses json's own encoder, since a detail may quote half of a Unicode character.
-    return Response(json.dumps(document), found.status, {**retry, **(headers or {})}, PROBLEM_JSON)
+    return _ProblemResponse(found, {**retry, **(headers or {})})
 
 
 def answer_with_problems(app: FastAPI) -> None:

@@ -188,6 +188,15 @@ class RowCheck:
             _check_messages(place, asked, self._reading)
 
 
+class RepeatedIdError(InputError):
+    """Two requests have the same `custom_id`."""
+
+
+def route_of(url: object) -> str:
+    """The route that a request's `url` means. Azure's files leave out the version."""
+    return "/v1/" + str(url).strip().strip("/").removeprefix("v1/").replace("v2/rerank", "rerank")
+
+
 class RequestCheck:
     """Checks the lines of OpenAI's Batch format.
 
@@ -217,11 +226,11 @@ class RequestCheck:
             self._seen.execute("INSERT INTO seen VALUES (?, ?)", (key, place))
         except sqlite3.IntegrityError:
             (first,) = self._seen.execute("SELECT place FROM seen WHERE id = ?", (key,)).fetchone()
-            raise error(place, f"the custom_id {custom_id!r} is also at {first}. Each must differ") from None
+            repeated = error(place, f"the custom_id {custom_id!r} is also at {first}. Each must differ")
+            raise RepeatedIdError(*repeated.args) from None
         if str(row.get("method", "POST")).upper() != "POST":
             raise error(place, f"the method must be POST, not {row['method']!r}")
-        # Azure's files leave out the version.
-        route = "/v1/" + str(url).strip().strip("/").removeprefix("v1/").replace("v2/rerank", "rerank")
+        route = route_of(url)
         if route not in ROUTES:
             raise error(place, f"the url must be one of {', '.join(ROUTES)}, not {url!r}")
         if not isinstance(body, dict) or not asked_in(route, body):

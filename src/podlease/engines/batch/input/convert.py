@@ -126,7 +126,7 @@ def _write(rows: Iterator[tuple[str, dict[str, Any]]], path: Path, reading: Read
     count = size = mended = 0
     with path.open("wb") as file:
         for count, (place, row) in enumerate(rows, 1):
-            text = _encode(place, row, reading)
+            text = encode_row(place, row, reading)
             try:
                 line = text.encode()
             except UnicodeEncodeError:
@@ -143,7 +143,8 @@ def _write(rows: Iterator[tuple[str, dict[str, Any]]], path: Path, reading: Read
     return count, digest.hexdigest()
 
 
-def _encode(place: str, row: dict[str, Any], reading: Reading) -> str:
+def encode_row(place: str, row: dict[str, Any], reading: Reading) -> str:
+    """The row as a line of the engine's input. Raises `InputError` if it is over a limit."""
     try:
         text = _ENCODER.encode(row) + "\n"
         deep = text.count("{") + text.count("[") > limits.MAX_DEPTH and _too_deep(row)

@@ -1,0 +1,1 @@
+"""OpenAI's Batch API under /v1: its files, batches and models."""
