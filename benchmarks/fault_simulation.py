@@ -3,7 +3,7 @@
 python benchmarks/fault_simulation.py --seeds 0:20000
 python benchmarks/fault_simulation.py --replay 1234
 python benchmarks/fault_simulation.py --every-step
-python benchmarks/fault_simulation.py --provider marketplace,runpod
+python benchmarks/fault_simulation.py --provider vast,runpod
 """
 
 import argparse

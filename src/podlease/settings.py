@@ -20,7 +20,7 @@ from podlease.parsing.locations import parse_prefixes
 from podlease.parsing.ssh import parse_command, parse_hosts
 
 MAX_ENV_BYTES = 2**20
-_OTHERS = ("runpod_", "minio_", "temporal_", "hf_")
+_OTHERS = ("runpod_", "vast_", "minio_", "temporal_", "hf_")
 _BUCKET = ("minio_endpoint", "minio_access_key", "minio_secret_key", "minio_bucket")
 _LIMITS = {"max_pods": "a whole number from 1 up", "max_usd_per_hour": "a number above 0, such as 12.50"}
 
@@ -41,6 +41,8 @@ class Settings(BaseSettings):
     runpod_api_key: str | None = Field(None, repr=False)
     runpod_api_url: str = "https://api.runpod.io/v2"
     runpod_proxy_url: str = "https://{pod_id}-{port}.proxy.runpod.net"
+    vast_api_key: str | None = Field(None, repr=False)
+    vast_url: str = "https://console.vast.ai"
     ssh_hosts: str | None = None
     ssh_command: str = "ssh"
     ssh_dir: str = "~/.podlease"
@@ -100,7 +102,7 @@ class Settings(BaseSettings):
             raise ValueError("expected postgresql://user:password@host/database, or sqlite:///path")
         return url
 
-    @field_validator("url", "runpod_api_url", "hf_endpoint")
+    @field_validator("url", "runpod_api_url", "vast_url", "hf_endpoint")
     @classmethod
     def _address(cls, url: str | None) -> str | None:
         return url if url is None else _http_url(url)
@@ -139,7 +141,9 @@ class Settings(BaseSettings):
             raise ValueError("starts with http://, but MINIO_SECURE is true. Change one of them")
         return _http_url(endpoint)
 
-    @field_validator("token", "runpod_api_key", "minio_access_key", "temporal_api_key", "hf_token")
+    @field_validator(
+        "token", "runpod_api_key", "vast_api_key", "minio_access_key", "temporal_api_key", "hf_token"
+    )
     @classmethod
     def _fits_a_header(cls, key: str | None) -> str | None:
         if key and not re.fullmatch(r"[!-~]+", key):

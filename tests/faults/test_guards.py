@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import pytest
-from support.marketplace.provider import MarketplaceProvider
 from support.simulation.pods import Engine, Quirks
 from support.simulation.scenario import Incident, Scenario, play
 
@@ -17,7 +16,7 @@ from podlease.lifecycle.results import Results
 from podlease.lifecycle.sql_ledger import SqlLedger
 from podlease.lifecycle.steps import JobSteps
 from podlease.pod import boot
-from podlease.providers import Capabilities
+from podlease.providers import Capabilities, VastProvider
 from podlease.shared.messages import Result
 from podlease.storage.job_files import JobFiles
 from podlease.testing.machines.faults import Host
@@ -224,8 +223,8 @@ def test_an_address_that_shows_in_a_later_listing_is_learnt(monkeypatch):
 
     # The first listing shows the pod while its image is still being pulled, and so without an address.
     listed, slow = set(), Quirks(Host(boot_delay=1, proxy_lag=0))
-    scenario = Scenario(quirks=[slow] * 3, providers="marketplace")
-    monkeypatch.setattr(MarketplaceProvider, "capabilities", Capabilities(listing_seconds=0.5))
+    scenario = Scenario(quirks=[slow] * 3, providers="vast")
+    monkeypatch.setattr(VastProvider, "capabilities", Capabilities(listing_seconds=0.5))
     holds_only_with_its_guard(
         scenario, "mild faults are survived", lambda: monkeypatch.setattr(Lease, "bind", only_until_listed)
     )

@@ -12,9 +12,9 @@ from podlease.testing import Host
     ("providers", "first", "count"),
     [
         *(("runpod", first, 50) for first in range(0, 100, 50)),
-        ("marketplace", 0, 50),
+        ("vast", 0, 50),
         ("ssh", 0, 20),
-        ("marketplace,runpod", 0, 30),
+        ("vast,runpod", 0, 30),
     ],
 )
 def test_no_seed_breaks_an_invariant(providers, first, count):

@@ -1,4 +1,4 @@
-"""One job over two providers of different shapes: the made-up marketplace, and RunPod."""
+"""One job over two providers of different shapes: Vast.ai and RunPod."""
 
 import asyncio
 
@@ -14,7 +14,7 @@ from podlease.lifecycle.planning.planner import plan_job
 from podlease.lifecycle.planning.submit import submit
 from podlease.testing import Host
 
-BOTH = "runpod,marketplace"
+BOTH = "runpod,vast"
 
 
 async def in_a_controller(rig, work):
@@ -32,13 +32,13 @@ async def plan_and_submit(rig, folder, providers=BOTH, **job):
     return await in_a_controller(rig, work)
 
 
-@pytest.mark.parametrize("order", [("marketplace", "runpod"), ("runpod", "marketplace")])
+@pytest.mark.parametrize("order", [("vast", "runpod"), ("runpod", "vast")])
 @in_virtual_time
 async def test_a_job_swaps_from_one_provider_to_the_other(tmp_path, order):
     async with Rig(Engine(3, 20), providers=BOTH) as rig:
         plan, accounts = await plan_and_submit(rig, tmp_path)
         assert {offer.provider for offer in plan.ranking.accepted} == set(order)
-        if order[0] == "runpod":  # the marketplace has the cheapest offers, so it must be down at first
+        if order[0] == "runpod":  # Vast has the cheapest offers, so it must be down at first
             rig.faults.fail("create", "unreachable", times=1)
         driver = rig.drive()
         await rig.until_round(2)
@@ -46,7 +46,7 @@ async def test_a_job_swaps_from_one_provider_to_the_other(tmp_path, order):
         await driver.task
 
         leases = rig.db.leases.of_job(1)
-        assert accounts["runpod"] != accounts["marketplace"]
+        assert accounts["runpod"] != accounts["vast"]
         assert [(each.provider, each.account) for each in leases] == [
             (name, accounts[name]) for name in order
         ]
@@ -77,7 +77,7 @@ async def test_the_reaper_sweeps_each_provider_of_a_job(tmp_path):
 
         async def reap(context):
             context.settings = context.settings.model_copy(update={"provider": "runpod"})
-            names = reaper.providers_to_sweep(context)
+            names = reaper.providers_to_sweep(context)[::-1]  # The last sweep closes the job.
             return {name: await reaper.sweep(context, context.provider(name)) for name in names}
 
         sweeps = await in_a_controller(rig, reap)
@@ -87,9 +87,12 @@ async def test_the_reaper_sweeps_each_provider_of_a_job(tmp_path):
 
 @in_virtual_time
 async def test_a_swap_does_not_rent_the_machine_that_failed_again(tmp_path):
-    async with Rig(quirks=[Quirks(Host(never_starts="no image"))], providers="marketplace") as rig:
-        await plan_and_submit(rig, tmp_path, "marketplace")
+    async with Rig(quirks=[Quirks(Host(never_starts="no image"))], providers="vast") as rig:
+        await plan_and_submit(rig, tmp_path, "vast")
         await rig.drive().task
         first, second = rig.emulator.history
         assert rig.job().status == "completed"
-        assert first.data_center != second.data_center
+        assert (
+            rig.emulator.of["vast"].contract(first).machine
+            != rig.emulator.of["vast"].contract(second).machine
+        )

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 from support.emulator import settings_for
-from support.marketplace.emulator import GPU_NAMES, MarketplaceEmulator
-from support.marketplace.provider import MarketplaceProvider
+from support.vast import provider_for
 
 from podlease.leasing.listing import SharedListing
-from podlease.providers import CreateRefusedError, LocalProvider, RunPodProvider
+from podlease.providers import CreateRefusedError, LocalProvider, RunPodProvider, VastProvider
+from podlease.providers.vast import api
+from podlease.providers.vast.gpu_names import VAST_NAME_OF
 from podlease.settings import Settings
-from podlease.testing import ProviderContract, serve
-from podlease.testing.machines.server import serve_emulator
-from podlease.world import World
+from podlease.testing import ProviderContract, serve, serve_vast
+from podlease.testing.vast import Traps
 
 
 def listing_quickly(provider):
@@ -23,8 +23,13 @@ def listing_quickly(provider):
     return provider
 
 
-def serve_marketplace():
-    return serve_emulator(lambda runtime, url: MarketplaceEmulator(World(), runtime, url=url))
+@pytest.fixture
+def vast(monkeypatch):
+    """The Vast.ai emulator without its limits on calls, which the provider then need not keep."""
+    monkeypatch.setattr(api, "PACES", dict.fromkeys(api.PACES, (0, 1)))
+    with serve_vast(traps=Traps(least_gaps={})) as emulator:
+        yield emulator
+        assert emulator.pods == []
 
 
 class TestLocal(ProviderContract):
@@ -52,44 +57,44 @@ class TestRunPod(ProviderContract):
         return listing_quickly(RunPodProvider(settings=settings_for(self.emulator)))
 
 
-class TestMarketplace(ProviderContract):
-    gpu_type = "H100 80GB HBM3"
-
+class TestVast(ProviderContract):
     @pytest.fixture(autouse=True)
-    def _emulator(self):
-        with serve_marketplace() as self.emulator:
-            self.account_key = self.emulator.api_key
-            yield
-            assert self.emulator.pods == []
+    def _emulator(self, vast):
+        self.emulator, self.account_key = vast, vast.api_key
 
     def make_provider(self):
-        return listing_quickly(MarketplaceProvider(self.emulator.api_url, self.account_key))
+        return listing_quickly(provider_for(self.emulator))
 
 
-class OwnGpuNames(MarketplaceProvider):
+class OwnGpuNames(VastProvider):
     async def offers(self, **options):
-        return [replace(each, gpu_type=GPU_NAMES[each.gpu_type]) for each in await super().offers(**options)]
+        return [
+            replace(each, gpu_type=VAST_NAME_OF[each.gpu_type]) for each in await super().offers(**options)
+        ]
 
 
-class OneIdForAll(MarketplaceProvider):
+class OneIdForAll(VastProvider):
     async def offers(self, **options):
         return [replace(each, id="1") for each in await super().offers(**options)]
 
 
-class ForgetsTheLease(MarketplaceProvider):
+class ForgetsTheLease(VastProvider):
     async def list_instances(self):
         return [replace(pod, lease_id=None) for pod in await super().list_instances()]
 
 
-class RentsAndRefuses(MarketplaceProvider):
+class RentsAndRefuses(VastProvider):
     async def create(self, offer, request):
         await super().create((await self.offers())[0], request)
         raise CreateRefusedError("sold out")
 
 
-class SendsItsKey(MarketplaceProvider):
+class SendsItsKey(VastProvider):
     async def create(self, offer, request):
         return await super().create(offer, replace(request, env={**request.env, "HELPFUL": self._key}))
+
+    def _check_env(self, env):
+        pass
 
 
 @pytest.mark.parametrize(
@@ -102,14 +107,12 @@ class SendsItsKey(MarketplaceProvider):
         (SendsItsKey, "test_the_accounts_key_is_not_in_the_pod", "in the pod's environment"),
     ],
 )
-def test_the_contract_fails_a_faulty_adapter_and_deletes_its_pods(adapter, test, complaint):
-    with serve_marketplace() as emulator:
-        contract = ProviderContract()
-        contract.account_key = emulator.api_key
-        contract.make_provider = lambda: adapter(emulator.api_url, emulator.api_key)
-        with pytest.raises(AssertionError, match=complaint):
-            getattr(contract, test)()
-        assert emulator.pods == []
+def test_the_contract_fails_a_faulty_adapter_and_deletes_its_pods(vast, adapter, test, complaint):
+    contract = ProviderContract()
+    contract.account_key = vast.api_key
+    contract.make_provider = lambda: listing_quickly(provider_for(vast, kind=adapter))
+    with pytest.raises(AssertionError, match=complaint):
+        getattr(contract, test)()
 
 
 def test_the_contract_is_imported_without_pytest():

@@ -58,7 +58,10 @@ class GPUProviderConfig:
 
 @dataclass
 class GPUInstance:
-    """A pod. `status` is `provisioning`, `running`, `stopped`, `error` or `terminated`."""
+    """A pod. `status` is `provisioning`, `running`, `stopped`, `error` or `terminated`.
+
+    It is `unresponsive` while the provider has lost touch with a pod that may come back.
+    """
 
     instance_id: str
     provider: str

@@ -28,6 +28,8 @@ class Capabilities:
     listing_is_eventual: bool = True
     # The time that should pass between two listings.
     listing_seconds: float = 5.0
+    # A stopped pod's disk bills on, and the pod can't delete itself.
+    bills_stopped_pods: bool = False
     # A job can reach nothing of its host or of other jobs. Otherwise a server keeps the provider from its users.
     is_sandbox: bool = True
 

@@ -9,12 +9,13 @@ from podlease.concurrency import first_of
 from podlease.errors import HostError, JobError, NetworkError, PodRestartedError, SupersededError
 from podlease.leasing import boot_payload
 from podlease.leasing.agent_client import AgentClient
-from podlease.leasing.deadlines import pull_ceiling
+from podlease.leasing.deadlines import hold_to_budget, pull_ceiling
 from podlease.leasing.instance import GPUProviderConfig, StartReport
 from podlease.leasing.lease import Lease
 from podlease.leasing.ledger import Ledger
 from podlease.leasing.provider import Provider
 from podlease.leasing.release import NO_ANSWER, absence_proves, pods_of
+from podlease.market.offer import is_over
 from podlease.shared.formatting import duration
 from podlease.shared.messages import Health, LeaseTerms
 from podlease.shared.reasons import Reason
@@ -192,14 +193,26 @@ class StartingPod:
     async def _until_pod_fails(self) -> NoReturn:
         lease = self.lease
         while True:
+            price = lease.price_per_hour
             await asyncio.sleep(max(self.provider.capabilities.listing_seconds, 0.5))
             with contextlib.suppress(*NO_ANSWER):
                 now = self.provider.world.now()
                 pods = pods_of(await self.provider.listing_of(lease).fresh(), lease, self.ledger)
                 if not pods and absence_proves(self.provider, lease, now):
                     raise HostError(Reason.POD_LOST, f"Pod {lease.pod_id} disappeared as it started.")
-                if pods and pods[0].status in ("error", "stopped"):
+                if pods and pods[0].status in ("error", "stopped", "unresponsive"):
                     await self._give_up(f"its state is `{pods[0].status}`")
+            if is_over(lease.price_per_hour, price):
+                self._hold_to_new_price()
+
+    def _hold_to_new_price(self) -> None:
+        """Some providers tell a pod's price only in a listing, and it can be above the offer's."""
+        lease, ceiling = self.lease, self.config.max_cost_per_hour_usd
+        if is_over(lease.price_per_hour, ceiling):
+            price = f"${lease.price_per_hour:.2f} an hour, over ${ceiling:.2f}"
+            raise HostError(Reason.BAD_HOST, f"Pod {lease.pod_id} bills {price}.")
+        hold_to_budget(lease, self.ledger.budget_left())
+        self.ledger.update(lease)
 
     async def _give_up(self, problem: str) -> NoReturn:
         report = await _start_report(self.provider, self.lease.pod_id or "")

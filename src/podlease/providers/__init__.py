@@ -13,6 +13,7 @@ from podlease.providers.local import LocalProvider
 from podlease.providers.registry import get_provider
 from podlease.providers.runpod import RunPodProvider
 from podlease.providers.ssh import SshProvider
+from podlease.providers.vast import VastProvider
 
 __all__ = [
     "Capabilities",
@@ -27,5 +28,6 @@ __all__ = [
     "ProviderSettings",
     "RunPodProvider",
     "SshProvider",
+    "VastProvider",
     "get_provider",
 ]

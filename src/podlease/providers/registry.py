@@ -6,6 +6,7 @@ from podlease.providers.local import LocalProvider
 from podlease.providers.runpod import RunPodProvider
 from podlease.providers.runpod.self_deletion import AS_IN_FIRST_RELEASE
 from podlease.providers.ssh import SshProvider
+from podlease.providers.vast import VastProvider
 from podlease.settings import Settings, load_settings
 from podlease.world import World
 
@@ -13,6 +14,7 @@ PROVIDERS: dict[str, type[GPUProvider]] = {
     LocalProvider.name: LocalProvider,
     RunPodProvider.name: RunPodProvider,
     SshProvider.name: SshProvider,
+    VastProvider.name: VastProvider,
 }
 GPUProvider.inherited_self_deletion = AS_IN_FIRST_RELEASE
 

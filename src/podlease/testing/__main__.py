@@ -1,4 +1,4 @@
-"""`python -m podlease.testing`: serve the emulator until interrupted, then print the bill."""
+"""`python -m podlease.testing`: serve an emulator until interrupted, then print the bill."""
 
 import argparse
 import math
@@ -7,14 +7,16 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from podlease.errors import InputError
 from podlease.providers.local.provider import model_maker
 from podlease.settings import load_settings
 from podlease.testing.machines.catalog import GPU_TYPES, POOLS
+from podlease.testing.machines.emulator import BaseEmulator
 from podlease.testing.machines.faults import Faults, Host
-from podlease.testing.runpod.emulator import Emulator
 from podlease.testing.runpod.server import serve
+from podlease.testing.vast import Traps, serve_vast
 
 
 def _amount(text: str) -> float:
@@ -37,15 +39,16 @@ def _stock(text: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m podlease.testing",
-        description="Serve a RunPod emulator on loopback, to rehearse a job at no cost. Its pods run here.",
+        description="Serve a provider's emulator on loopback, to rehearse a job at no cost. Its pods run here.",
     )
     add = parser.add_argument
+    add("--provider", choices=("runpod", "vast"), default="runpod", help="default: runpod")
     add("--port", type=int, default=0, help="default: any free one")
     add("--python", default=sys.executable, help="what python3 means on a pod (default: this one)")
     add("--path", action="append", default=[], metavar="FOLDER", help="goes in front of a pod's PATH")
     add = parser.add_argument_group("faults").add_argument
     add("--no-stock", action="append", default=[], type=_stock, metavar="TYPE|POOL", help="may be repeated")
-    add("--no-balance", action="store_true", help="creates answer 402")
+    add("--no-balance", action="store_true", help="creates are refused for lack of credit")
     add("--unclear-create", action="store_true", help="the first create answers 500, with the pod made")
     add("--deletes-fail", type=_amount, default=0, metavar="SECONDS", help="counted from the first delete")
     add(
@@ -59,6 +62,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--cost-factor", type=_amount, default=1, metavar="X", help="bill X times the list price")
     add("--never-starts", action="store_true", help="the first pod's container never starts")
     add("--bad-host", action="store_true", help="the next pod has no GPU")
+    add = parser.add_argument_group("faults of --provider vast").add_argument
+    add("--false-failure", action="store_true", help="the first create answers `success: false`, and rents")
+    add("--two-factor", action="store_true", help="two-factor login locks the key out")
+    add("--daily-rows", type=int, metavar="N", help="the quota of search results (default: 20000)")
     return parser
 
 
@@ -84,7 +91,20 @@ def _faults(options: argparse.Namespace) -> Faults:
     return faults
 
 
-def _print_bill(emulator: Emulator) -> None:
+def _serve(options: argparse.Namespace) -> AbstractContextManager[BaseEmulator]:
+    traps = Traps(two_factor=options.two_factor, false_failures=int(options.false_failure))
+    if options.daily_rows is not None:
+        traps.daily_rows = options.daily_rows
+    common = {name: getattr(options, name) for name in ("port", "python", "path")}
+    common |= {"faults": _faults(options), "pod_env": model_maker(load_settings().cache)}
+    if options.provider == "vast":
+        return serve_vast(traps=traps, **common)
+    if traps != Traps():
+        raise InputError("--false-failure, --two-factor and --daily-rows go with --provider vast")
+    return serve(**common)
+
+
+def _print_bill(emulator: BaseEmulator) -> None:
     bill, now = emulator.bill(), emulator.world.now()
     for pod in emulator.history:
         end = (
@@ -109,21 +129,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
     try:
-        pod_env = model_maker(load_settings().cache)
-        with serve(
-            faults=_faults(options),
-            port=options.port,
-            python=options.python,
-            path=options.path,
-            pod_env=pod_env,
-        ) as emulator:
+        with _serve(options) as emulator:
             stop = threading.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: stop.set())
             for name, value in emulator.env.items():
                 print(f"export {name}={shlex.quote(value)}", flush=True)
             print(
-                "In another shell, paste these lines and run: podlease run job.yaml --provider runpod",
+                f"In another shell, paste these lines and run: podlease run job.yaml --provider {options.provider}",
                 file=sys.stderr,
             )
             print("Ctrl-C here ends the rehearsal and prints its bill.", file=sys.stderr)

@@ -6,19 +6,38 @@ from pathlib import Path
 import httpx
 import pytest
 from support.emulator import FEW_TYPES
-from support.marketplace.emulator import MarketplaceEmulator
-from support.marketplace.provider import MarketplaceProvider
 from support.simulation.processes import CURRENT
 from support.simulation.ssh_hosts import SimulatedSshProvider, SshEmulator
 
+from podlease.providers import GPUProvider, VastProvider
 from podlease.providers.registry import PROVIDERS, provider_names
 from podlease.providers.runpod import api, rate_limit
 from podlease.settings import Settings, variable
-from podlease.testing import Emulator
+from podlease.testing import Emulator, VastEmulator
+from podlease.testing.vast import Machine
+
+# One L40S is cheaper than the RunPod emulator's and the rest are dearer. So a job that may use both providers
+# starts here, and moves to RunPod when that machine fails. Traffic is cheap, as the budgets are small.
+VAST_MACHINES = [
+    Machine(number, gpu_name, price, datacenter=is_secure, traffic_cost=2e-5)
+    for number, (gpu_name, price, is_secure) in enumerate(
+        [
+            ("L40S", 0.73, True),
+            ("L40S", 0.88, True),
+            ("L40S", 0.89, True),
+            ("L40S", 0.87, False),
+            ("L40S", 0.88, False),
+            ("A40", 0.42, True),
+        ],
+        1,
+    )
+]
 
 EMULATORS = {
     "runpod": lambda world, runtime, faults: Emulator(world, runtime, faults=faults, gpu_types=FEW_TYPES),
-    "marketplace": lambda world, runtime, faults: MarketplaceEmulator(world, runtime, faults=faults),
+    "vast": lambda world, runtime, faults: VastEmulator(
+        world, runtime, faults=faults, machines=VAST_MACHINES
+    ),
     "ssh": SshEmulator,
 }
 
@@ -43,7 +62,7 @@ class Accounts:
 
     async def __aenter__(self):
         patch = self._stack.enter_context(pytest.MonkeyPatch.context())
-        patch.setitem(PROVIDERS, MarketplaceProvider.name, MarketplaceProvider)
+        patch.setattr(VastProvider, "channel", GPUProvider.channel)  # A scripted pod speaks no TLS.
         patch.setitem(PROVIDERS, SimulatedSshProvider.name, SimulatedSshProvider)
         patch.setattr(api, "limiter_for", _limiter_of_this_process)
         for name, value in self._env.items():

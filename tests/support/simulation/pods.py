@@ -117,7 +117,7 @@ class Machine:
 
     def __init__(self, rig, pod, quirks):
         self.rig, self.pod, self.quirks = rig, pod, quirks
-        self.job_id = int(pod.name.rpartition("-j")[2])
+        self.job_id = int(pod.name.split()[0].rpartition("-j")[2])
         self.params = rig.db.jobs.definition(self.job_id).params
         self.lease_id = pod.env["PODLEASE_LEASE_ID"]
         self.disk, self.disks = None, 0

@@ -237,8 +237,9 @@ class Network:
         rig, process = self._rig, self._process
         process.check_alive()
         call, target = rig.emulator.route(request)
-        # Every emulator serves an agent's routes below three parts of a path.
-        moment = request.url.path.split("/")[4] if call is None else _MOMENTS.get(call, call)
+        # A pod has a port of its own, or else its emulator serves its routes below three parts of a path.
+        depth = 1 if request.url.port else 4
+        moment = request.url.path.split("/")[depth] if call is None else _MOMENTS.get(call, call)
         rig.reached(moment, process)
         sent_at, failed, status = rig.now(), False, None
         doomed = target if moment == "delete" else None

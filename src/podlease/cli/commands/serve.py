@@ -8,7 +8,7 @@ import typer
 from podlease.cli.common import say
 from podlease.errors import missing_extra
 
-_EXTRA = ("cryptography", "fastapi", "jinja2", "prometheus_client", "python_multipart", "temporalio")
+_EXTRA = ("fastapi", "jinja2", "prometheus_client", "python_multipart", "temporalio")
 
 
 def serve(

@@ -4,5 +4,5 @@ from importlib.util import find_spec
 
 from podlease.errors import missing_extra
 
-if not (find_spec("temporalio") and find_spec("cryptography")):
+if not find_spec("temporalio"):
     raise missing_extra("server", "Running a server or a worker")

@@ -82,9 +82,9 @@ class Fleet:
         now = self.world.now()
         return [pod for pod in self.live.values() if pod.visible_at <= now]
 
-    def start(self, pod: Pod) -> None:
+    def start(self, pod: Pod, *, keep_disk: bool = False) -> None:
         pod.billed.append((self.world.now(), None))
-        self.restart(pod, keep_disk=False)
+        self.restart(pod, keep_disk=keep_disk)
 
     def restart(self, pod: Pod, *, keep_disk: bool) -> None:
         pod.status = "STARTING"
@@ -166,7 +166,7 @@ class Fleet:
                 pod.write_log(self.world.now(), "system", pod.host.never_starts)
                 return
             pod.status, pod.started_at, pod.port_up_at = "RUNNING", self.world.now(), None
-            pod.starts += 1
+            pod.starts, pod.first_started_at = pod.starts + 1, pod.first_started_at or pod.started_at
             pod.write_log(self.world.now(), "system", "start container")
             env = {**pod.env, **self._pod_variables(pod)}
             code = await self.runtime.run(pod, env, fresh_disk=fresh_disk)

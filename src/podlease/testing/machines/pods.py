@@ -64,6 +64,7 @@ class Pod:
     foreign: bool = False  # another owner's: it is listed and billed, and runs nothing
     status: str = "PROVISIONING"
     starts: int = 0
+    first_started_at: float | None = None
     started_at: float | None = None
     port_up_at: float | None = None
     deleted_at: float | None = None

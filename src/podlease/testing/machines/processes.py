@@ -102,14 +102,14 @@ class ProcessRuntime:
 
     async def listening(self, pod: Pod) -> bool:
         try:
-            _, writer = await asyncio.open_connection("127.0.0.1", self._port(pod))
+            _, writer = await asyncio.open_connection("127.0.0.1", self.port(pod))
         except OSError:
             return False
         writer.close()
         return True
 
     async def request(self, pod: Pod, request: httpx.Request) -> httpx.Response:
-        request.url = request.url.copy_with(host="127.0.0.1", port=self._port(pod))
+        request.url = request.url.copy_with(host="127.0.0.1", port=self.port(pod))
         return await self._http.handle_async_request(request)
 
     async def discard(self, pod: Pod) -> None:
@@ -120,7 +120,8 @@ class ProcessRuntime:
         for reservation in self._reservations.values():
             reservation.close()
 
-    def _port(self, pod: Pod) -> int:
+    def port(self, pod: Pod) -> int:
+        """The loopback port on which the pod listens."""
         if pod.id not in self._ports:
             reservation = self._reservations[pod.id] = socket.socket()
             reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -153,6 +154,6 @@ class ProcessRuntime:
             **self._env,
             **env,
             "PODLEASE_POD_HOST": "127.0.0.1",
-            "PODLEASE_POD_PORT": str(self._port(pod)),
+            "PODLEASE_POD_PORT": str(self.port(pod)),
             "PODLEASE_POD_DIR": str(self.disk(pod)),
         }

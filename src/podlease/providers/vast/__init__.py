@@ -1,0 +1,5 @@
+"""The Vast.ai provider."""
+
+from podlease.providers.vast.provider import VastProvider
+
+__all__ = ["VastProvider"]
