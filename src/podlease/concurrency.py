@@ -56,6 +56,13 @@ async def first_of(*works: Coroutine[Any, Any, T]) -> T:
         await uninterrupted(_ended(tasks))
 
 
+async def all_of(*works: Coroutine[Any, Any, T]) -> list[T]:
+    """Run all to their ends, and give their results. The first one's error is raised only then, unwrapped."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    await _ended(tasks)
+    return [task.result() for task in tasks]
+
+
 async def _ended(tasks: list[asyncio.Task[T]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 

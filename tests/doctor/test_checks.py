@@ -57,7 +57,9 @@ def job_with_pod(cli, runpod, db, *, driver, seconds=600):
     async def submit():
         settings = Settings(home=cli.home, **{name.lower(): value for name, value in runpod.env.items()})
         async with open_context(settings) as context:
-            return await submit_trial(context, await plan_trial(context)), context.provider("runpod").account
+            return await submit_trial(context, await plan_trial(context, "runpod")), context.provider(
+                "runpod"
+            ).account
 
     (job_id, account), now = asyncio.run(submit()), time.time()
     pod = runpod.add_foreign_pod(f"fishcloud-sim-j{job_id}", {"PODLEASE_LEASE_ID": f"lease{job_id}"})

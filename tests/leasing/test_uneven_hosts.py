@@ -15,7 +15,7 @@ from podlease.jobs.file.load import JobFile
 from podlease.jobs.inputs.pack import pack_inputs
 from podlease.leasing.failed_hosts import failed_last, good_data_centers
 from podlease.leasing.instance import FailedHost, GPUProviderConfig
-from podlease.leasing.market_search import offers_of
+from podlease.leasing.market_search import search_market
 from podlease.lifecycle.planning.planner import plan_job
 from podlease.lifecycle.planning.submit import submit
 from podlease.market.demand import Demand
@@ -203,7 +203,7 @@ async def test_a_throttled_catalog_is_waited_out_as_told(retry_after, seconds, w
     async with virtual_runpod(gpu_types=FEW_TYPES) as (emulator, provider):
         emulator.faults.retry_after = retry_after
         throttle = emulator.faults.fail("catalog", 429, seconds=seconds)
-        assert await offers_of([provider], 1, (), print, wait_seconds=wait_seconds)
+        assert (await search_market([provider], Demand(), (), wait_seconds=wait_seconds)).offers
         assert throttle.hits <= seconds / retry_after + 1
 
 
@@ -213,7 +213,7 @@ async def test_a_catalog_that_stays_throttled_is_given_up():
         emulator.faults.fail("catalog", 429)
         began = monotonic()
         with pytest.raises(NetworkError, match="429"):
-            await offers_of([provider], 1, (), print)
+            await search_market([provider], Demand(), ())
         assert 110 < monotonic() - began < 135
 
 

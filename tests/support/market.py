@@ -44,7 +44,7 @@ def catalog(*clouds, count=1):
     return [offer(name, cloud=cloud, count=count) for name in PRICES for cloud in clouds or ["SECURE"]]
 
 
-def demand(needs=None, *, rented=True, **job):
+def params(**job):
     spec = JobSpec.model_validate({"run": "true", **job})
     tier = job.get("tier", "small")
     routing = ModelRouting(
@@ -55,7 +55,11 @@ def demand(needs=None, *, rented=True, **job):
         vllm_args=None,
         target_agents=10,
     )
-    return demand_for(resolve(spec, routing), needs, rented=rented)
+    return resolve(spec, routing)
+
+
+def demand(needs=None, *, rented=True, **job):
+    return demand_for(params(**job), needs, rented=rented)
 
 
 def order(ranking):

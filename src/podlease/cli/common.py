@@ -27,7 +27,11 @@ JobId = Annotated[
     ),
 ]
 Provider = Annotated[
-    str | None, typer.Option(metavar="P", help="`local` or `runpod`. Default: PODLEASE_PROVIDER, or `local`.")
+    str | None,
+    typer.Option(
+        metavar="P",
+        help="`local`, `ssh`, `runpod` or `vast`, or several with commas. Default: PODLEASE_PROVIDER.",
+    ),
 ]
 
 

@@ -33,8 +33,8 @@ from podlease.lifecycle.planning.submit import submit
 from podlease.lifecycle.pod_link.session import PodSession
 from podlease.lifecycle.story import CANCELLED
 from podlease.market.offer import is_over
-from podlease.providers import GPUProvider
-from podlease.providers.registry import account_providers, provider_names
+from podlease.providers import GPUProvider, LocalProvider
+from podlease.providers.registry import PROVIDERS, account_providers, provider_names
 from podlease.settings import Settings
 from podlease.shared.messages import Result
 from podlease.shared.reasons import Reason
@@ -47,26 +47,31 @@ _OFFERS = 5
 _WATCHDOGS = {"lease": 120, "unreachable": 60, "swaps": 0}
 # Stored with the job from the start. So whoever finds it without its driver ends it, and runs nothing.
 _ABANDONED = Result(CANCELLED.reason, "`podlease doctor --live` ended before its trial did.")
+_TAKES_NO_GPU = Finding("not_checked", "The trial takes no GPU on a machine of your own.")
 
 
-def trial_provider(settings: Settings) -> type[GPUProvider]:
-    """The provider to rent from: the first that the settings name and that needs an account, or else any such."""
-    named = provider_names(settings.provider)
-    return min(
-        account_providers(), key=lambda each: (each.name not in named, not each.is_configured(settings))
-    )
+def trial_providers(settings: Settings) -> list[type[GPUProvider]]:
+    """The providers that the settings name, this machine apart. With none, it is one that needs an account."""
+    named = [PROVIDERS[name] for name in provider_names(settings.provider) if name in PROVIDERS]
+    elsewhere = [each for each in named if each is not LocalProvider]
+    return elsewhere or [min(account_providers(), key=lambda each: not each.is_configured(settings))]
 
 
-async def plan_trial(context: Context) -> Plan:
-    """A job that may rent any of the cheapest offers, with a budget of a few minutes."""
-    provider = trial_provider(context.settings)
+async def plan_trial(context: Context, name: str) -> Plan:
+    """A job that may rent any of the provider's cheapest offers, with a budget of a few minutes."""
+    provider = context.provider(name)
+    # A machine of the user's has its GPUs checked without a pod, and they may all be busy.
+    gpu = "cheapest" if provider.capabilities.runs_image else "none"
 
     async def plan(**limits: float) -> Plan:
-        job = {"name": "doctor --live", "run": "true", "gpu": "cheapest", "watchdogs": _WATCHDOGS, **limits}
+        job = {"name": "doctor --live", "run": "true", "gpu": gpu, "watchdogs": _WATCHDOGS, **limits}
         nothing = Inputs(None, 0, [], [], None)
         return await plan_job(context, JobFile.of(job, "."), nothing, {}, provider_name=provider.name)
 
-    if not (offers := (await plan()).ranking.accepted):
+    unlimited = await plan()
+    if not provider.capabilities.runs_image:
+        return unlimited
+    if not (offers := unlimited.ranking.accepted):
         raise InputError(
             f"No offer of {provider.title}'s can run the stock image. `podlease offers` lists them."
         )
@@ -120,9 +125,9 @@ class Trial:
             self._note_rental()
         record = db.leases.of_job(self._id)[-1]
         took = self._provider.world.now() - record.asked_at
-        found["boot"] = Finding(
-            "ok", f"The agent answered on {self._definition.params.image} after {took:.0f} s."
-        )
+        is_rented = self._provider.capabilities.runs_image
+        where = self._definition.params.image if is_rented else record.data_center
+        found["boot"] = Finding("ok", f"The agent answered on {where} after {took:.0f} s.")
         self._step = "proxy"
         db.jobs.set_status(self._id, ledger.epoch, "starting")
         session = PodSession(self._provider, ledger, record, self._definition.params)
@@ -130,7 +135,7 @@ class Trial:
         self._step = "hardware"
         report = await session.call(session.agent.host)
         ledger.record(record, lambda lease: lease.record_host_check(report, passed=False))
-        found["hardware"] = proofs.prove_hardware(report, session)
+        found["hardware"] = proofs.prove_hardware(report, session) if is_rented else _TAKES_NO_GPU
         self._step = "self-deletion"
         found["self-deletion"] = await proofs.prove_self_deletion(self._provider, session, ledger, report)
 
@@ -150,7 +155,7 @@ class Trial:
             return Finding.failed(
                 JobError(error.reason, "None of the cheapest offers could be rented"),
                 f"`podlease logs {self._id}` has {provider.title}'s answers. If they are about stock, try again later; "
-                f"if about access, give {provider.variables.key} permission to write pods.",
+                f"if about access, give {provider.variables.key or 'your account'} permission to write pods.",
             )
         if self._step == "boot":
             mend = (

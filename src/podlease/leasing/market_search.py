@@ -1,10 +1,12 @@
 """Gathers the offers of several providers into one market."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from podlease.errors import NetworkError
+from podlease.concurrency import all_of
+from podlease.errors import InputError, NetworkError, PodleaseError
 from podlease.leasing.instance import ThrottledError
 from podlease.leasing.provider import Provider
 from podlease.market.demand import Demand
@@ -13,56 +15,77 @@ from podlease.world import monotonic
 
 # A catalog that asks for pauses is waited for at least this long.
 THROTTLE_PATIENCE_SECONDS = 120.0
+# Once one provider has shown something in stock, the others have this much longer to answer.
+LAGGARD_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Market:
+    """The offers of the providers that answered, and why each of the others is left out."""
+
+    offers: list[Offer]
+    left_out: dict[str, PodleaseError]
+
+    @property
+    def notes(self) -> list[str]:
+        return [left_out_note(name, error) for name, error in self.left_out.items()]
+
+
+def left_out_note(provider: str, why: object) -> str:
+    return f"The offers of {provider} are left out: {str(why).rstrip('.')}."
+
+
+def most_hopeful(errors: Iterable[PodleaseError]) -> PodleaseError:
+    """The error to raise when every provider has failed: one that waiting may mend, if there is one."""
+    return max(errors, key=lambda error: (isinstance(error, ThrottledError), isinstance(error, NetworkError)))
+
+
+async def search_market(
+    providers: Iterable[Provider], demand: Demand, countries: Sequence[str], *, wait_seconds: float = 0
+) -> Market:
+    """Ask every provider for its offers. One that is down or refuses its key is left out, unless all are.
+
+    If none answers and one asks for a pause, it is obeyed, for `wait_seconds` in all if that is longer than usual.
+    """
+    providers = list(providers)
+    give_up = monotonic() + max(wait_seconds, THROTTLE_PATIENCE_SECONDS)
+    while len((market := await _ask_all(providers, demand, countries)).left_out) == len(providers):
+        error = most_hopeful(market.left_out.values())
+        if not isinstance(error, ThrottledError) or monotonic() + error.seconds > give_up:
+            raise error
+        await asyncio.sleep(error.seconds)
+    return market
+
+
+async def _ask_all(providers: Sequence[Provider], demand: Demand, countries: Sequence[str]) -> Market:
+    answers: dict[str, list[Offer] | PodleaseError] = {
+        provider.name: NetworkError("it did not answer in time") for provider in providers
+    }
+
+    async def ask(provider: Provider) -> None:
+        try:
+            offers = await provider.offers_for(demand.at(provider.name), countries)
+        except (NetworkError, InputError) as error:
+            answers[provider.name] = error
+            return
+        answers[provider.name] = [replace(offer, provider=provider.name) for offer in offers]
+        if limit.when() is None and any(offer.in_stock for offer in offers):
+            limit.reschedule(asyncio.get_running_loop().time() + LAGGARD_SECONDS)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None) as limit:
+            await all_of(*map(ask, providers))
+    return Market(
+        [offer for answer in answers.values() if isinstance(answer, list) for offer in answer],
+        {name: answer for name, answer in answers.items() if not isinstance(answer, list)},
+    )
 
 
 async def offers_of(
-    providers: Iterable[Provider],
-    wanted: Demand | int,
-    countries: Sequence[str],
-    note: Callable[[str], None],
-    *,
-    wait_seconds: float = 0,
+    providers: Iterable[Provider], count: int, countries: Sequence[str], note: Callable[[str], None]
 ) -> list[Offer]:
-    """Every provider's offers, each with its provider's name. One that is down is left out, unless all are.
-
-    `wanted` is a job's demand, or just a number of GPUs.
-    If none answers and one asks for a pause, it is obeyed, for `wait_seconds` in all if that is longer than usual.
-    """
-    providers, demand = list(providers), Demand(count=wanted) if isinstance(wanted, int) else wanted
-    give_up = monotonic() + max(wait_seconds, THROTTLE_PATIENCE_SECONDS)
-    while True:
-        try:
-            return await _ask_all(providers, demand, countries, note)
-        except ThrottledError as error:
-            if monotonic() + error.seconds > give_up:
-                raise
-            await asyncio.sleep(error.seconds)
-
-
-async def _ask_all(
-    providers: Sequence[Provider], demand: Demand, countries: Sequence[str], note: Callable[[str], None]
-) -> list[Offer]:
-    async def ask(provider: Provider) -> list[Offer] | NetworkError:
-        try:
-            offers = await provider.offers_for(demand, countries)
-        except NetworkError as error:
-            return error
-        return [replace(offer, provider=provider.name) for offer in offers]
-
-    if len(providers) == 1:
-        answers: Sequence[list[Offer] | BaseException] = [await ask(providers[0])]
-    else:
-        answers = await asyncio.gather(*map(ask, providers), return_exceptions=True)
-    all_failed = all(isinstance(answer, BaseException) for answer in answers)
-    for answer in answers:
-        if all_failed and isinstance(answer, ThrottledError):
-            raise answer
-    found = []
-    for provider, answer in zip(providers, answers, strict=True):
-        if isinstance(answer, list):
-            found += answer
-        elif all_failed or not isinstance(answer, NetworkError):
-            raise answer
-        else:
-            note(f"The offers of {provider.name} are left out: {answer}")
-    return found
+    """The market's offers with that many GPUs. `note` is told of each provider that is left out."""
+    market = await search_market(providers, Demand(count=count), countries)
+    for each in market.notes:
+        note(each)
+    return market.offers

@@ -2,18 +2,26 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from podlease.concurrency import shielded, uninterrupted
-from podlease.errors import JobError, NetworkError, PodleaseError, ReleaseUnconfirmedError, SupersededError
+from podlease.errors import (
+    InputError,
+    JobError,
+    NetworkError,
+    PodleaseError,
+    ReleaseUnconfirmedError,
+    SupersededError,
+)
 from podlease.leasing import boot_payload
 from podlease.leasing.deadlines import SEARCH_SECONDS, hold_to_budget
 from podlease.leasing.failed_hosts import failed_last, good_data_centers
 from podlease.leasing.instance import CreateRefusedError, CreateUnclearError, GPUProviderConfig, PodRequest
 from podlease.leasing.lease import Lease
 from podlease.leasing.ledger import Ledger
-from podlease.leasing.market_search import offers_of
+from podlease.leasing.market_search import left_out_note, most_hopeful, search_market
 from podlease.leasing.provider import Provider
 from podlease.leasing.readiness import StartingPod, is_in_countries
 from podlease.leasing.release import NO_ANSWER, pods_of, release_all
@@ -34,6 +42,8 @@ _MAX_UNCLEAR = 3
 _MAX_LONG_SHOTS = 3
 # With the pauses between them, these tries take about a minute.
 _TRIES_IN_AN_OUTAGE = 6
+# These end the search at one provider, and say nothing about the others.
+_OF_ONE_PROVIDER = (Reason.PROVIDER_REFUSED, Reason.PROVIDER_UNREACHABLE)
 
 
 class Renter:
@@ -53,7 +63,9 @@ class Renter:
             rented=any(provider.capabilities.runs_image for provider in providers.values()),
         )
         self._open: list[Lease] = []
-        self._unclear = 0
+        self._unclear = Counter[str]()
+        # The providers that the latest walk had to do without, and why. A `JobError` holds for the later walks too.
+        self._left_out: dict[str, PodleaseError] = {}
         self._explained_wait = False
         self._refusal = "no offer meets the demand"
         # An offer that billed more than it asked, or landed in another country, would do so again.
@@ -100,11 +112,18 @@ class Renter:
                     raise JobError(Reason.PROVIDER_UNREACHABLE, f"No pod could be rented: {error}") from error
                 await asyncio.sleep(next(outage_pauses))
                 continue
+            if outages < _TRIES_IN_AN_OUTAGE and any(
+                isinstance(each, NetworkError) for each in self._left_out.values()
+            ):
+                outages += 1  # The provider that is down may have the stock that the others lack.
+                await asyncio.sleep(next(outage_pauses))
+                continue
             if monotonic() >= give_up:
+                missing = "".join(f" {left_out_note(*each)}" for each in self._left_out.items())
                 raise JobError(
                     Reason.NO_CAPACITY,
                     f"No pod could be rented. The last answer: {self._refusal}. Set `wait_for_stock`, raise "
-                    "`max_price` or allow more GPU types; `podlease plan` lists the offers.",
+                    "`max_price` or allow more GPU types; `podlease plan` lists the offers." + missing,
                 )
             self._ledger.note(f"No stock ({self._refusal}). Waiting {give_up - monotonic():.0f} s more.")
             await asyncio.sleep(min(STOCK_POLL_SECONDS, give_up - monotonic()))
@@ -114,33 +133,48 @@ class Renter:
         return self._ledger.current() is not None
 
     async def _try_each_offer(self) -> Lease | None:
-        """Raises `NetworkError` if nothing was rented and a provider was down."""
-        down: dict[str, NetworkError] = {}
-        for offer in await self._ranked():
-            if offer.provider in down:
+        """Raises a provider's error if nothing was rented, and only providers that failed could have served."""
+        config, earlier = self._config, self._left_out
+        sized = self._demand.model_copy(update={"disk_gb": config.disk_gb})
+        market = await search_market(self._providers.values(), sized, config.countries)
+        self._left_out = {name: error for name, error in earlier.items() if isinstance(error, JobError)}
+
+        def leave_out(provider: str, error: PodleaseError) -> None:
+            self._left_out[provider] = error
+            if provider not in earlier and len(self._providers) > 1:
+                self._ledger.note(left_out_note(provider, error))
+
+        for provider, cause in market.left_out.items():
+            leave_out(provider, cause)
+        offers = self._ranked(market.offers)
+        for offer in offers:
+            if offer.provider in self._left_out:
                 continue
             try:
                 if (lease := await self._try(offer)) is not None:
                     return lease
-            except NetworkError as error:
-                if self._ledger_failed():
+            except (NetworkError, InputError, JobError) as error:
+                if self._ledger_failed() or (
+                    isinstance(error, JobError) and error.reason not in _OF_ONE_PROVIDER
+                ):
                     raise
-                down[offer.provider] = error
-        if down:
-            raise down.popitem()[1]
+                leave_out(offer.provider, error)
+        if self._left_out and all(offer.provider in self._left_out for offer in offers):
+            raise most_hopeful(self._left_out.values())
         return None
 
-    async def _ranked(self) -> list[Offer]:
-        config, providers = self._config, self._providers.values()
-        sized = self._demand.model_copy(update={"disk_gb": config.disk_gb})
-        offers = await offers_of(providers, sized, config.countries, self._ledger.note)
+    def _ranked(self, offers: list[Offer]) -> list[Offer]:
+        config = self._config
         ranking = rank(offers, self._demand, avoid=config.avoid_gpu_types, exclude=config.exclude_gpu_types)
         accepted = [
             each for each in ranking.accepted if (each.provider, each.id) not in self._rejected_offers
         ]
         accepted = failed_last(accepted, config)
-        # Stock is a hint, so the best of the offers said to be sold out are still worth a request.
-        long_shots = [offer for offer in accepted if not offer.in_stock][:_MAX_LONG_SHOTS]
+        # Stock is a hint, so each provider's best offers that are said to be sold out are still worth a request.
+        long_shots: list[Offer] = []
+        for offer in (each for each in accepted if not each.in_stock):
+            if sum(each.provider == offer.provider for each in long_shots) < _MAX_LONG_SHOTS:
+                long_shots.append(offer)
         return [offer for offer in accepted if offer.in_stock] + long_shots
 
     async def _try(self, offer: Offer) -> Lease | None:
@@ -155,15 +189,15 @@ class Renter:
                 await _with_grace(self._create(offer, request, lease))
                 break
             except CreateRefusedError as refusal:
-                self._refusal = f"{offer.gpu_type} ({offer.cloud}): {refusal}"
+                self._refusal = f"{offer.gpu_type} ({offer.cloud or offer.provider}): {refusal}"
                 self._ledger.note(f"Not available: {self._refusal}")
                 return None
             except CreateUnclearError as error:
                 self._ledger.note(f"The request for a pod got no clear answer ({error}). Looking for it.")
                 if await self._search(lease):
                     break
-                self._unclear += 1
-                if self._unclear >= _MAX_UNCLEAR:
+                self._unclear[offer.provider] += 1
+                if self._unclear[offer.provider] >= _MAX_UNCLEAR:
                     raise JobError(Reason.PROVIDER_UNREACHABLE, f"No pod could be rented: {error}") from error
         if await self._acceptable(lease):
             if is_over(lease.price_per_hour, offer.price_per_hour) and lease.deadline_limit == "budget":
@@ -273,7 +307,7 @@ class Renter:
             gpu_type=offer.gpu_type,
             cloud=offer.cloud,
             price_per_hour=offer.price_per_hour,
-            agreement=agree(offer, self._demand)
+            agreement=agree(offer, self._demand.at(offer.provider))
             | ({"machine_id": offer.machine_id} if offer.machine_id else {}),
             asked_at=now,
             deadline=now + self._config.timeout_seconds,
@@ -296,7 +330,7 @@ class Renter:
             env={**(config.env_vars or {}), **boot_payload.boot_env(lease, config.lease_seconds)},
             disk_gb=config.disk_gb,
             registry=config.registry,
-            min_cuda=self._demand.min_cuda,
+            min_cuda=self._demand.at(offer.provider).min_cuda,
             data_centers=(places or offer.data_centers) if steer else (),
             token=lease.token,
         )

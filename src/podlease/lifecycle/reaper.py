@@ -7,8 +7,10 @@ list the pods raises, and touches nothing. If only some machines are silent, it 
 import asyncio
 import contextlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from podlease.concurrency import all_of
 from podlease.context import Context
 from podlease.db.connections import DatabaseError
 from podlease.db.groups import Groups
@@ -132,8 +134,9 @@ async def sweep(
             raise ending
     # A parent comes after its members, so that one sweep can close them all.
     for job in [] if dry_run else sorted(db.jobs.unfinished(), key=lambda each: each.group_kind is not None):
-        is_ours = wanted(job.id) and job.provider == provider.name and job.runner == "direct"
-        if is_ours and not is_driven(job, context.world.now()):
+        # A parent has no pod, and its last member may be any provider's.
+        is_ours = job.provider == provider.name or job.group_kind is not None
+        if is_ours and wanted(job.id) and job.runner == "direct" and not is_driven(job, context.world.now()):
             with contextlib.suppress(NetworkError, InputError, SupersededError):
                 if job.group_kind is not None:
                     if await close_if_over(context, job):
@@ -249,9 +252,12 @@ async def _outcome(context: Context, provider: GPUProvider, job: JobRecord) -> R
 
 
 async def sweep_quietly(
-    context: Context, provider: GPUProvider, *, only_job: int | None = None, but_job: int | None = None
-) -> Sweep:
-    """Sweep beside other work, which a failure of the sweep must not spoil."""
-    with contextlib.suppress(PodleaseError):
-        return await sweep(context, provider, only_job=only_job, but_job=but_job)
-    return Sweep()
+    context: Context, names: Iterable[str], *, only_job: int | None = None, but_job: int | None = None
+) -> None:
+    """Sweep these providers beside other work, which a failure of a sweep must not spoil."""
+
+    async def sweep_one(name: str) -> None:
+        with contextlib.suppress(PodleaseError):  # The provider's key may not be set.
+            await sweep(context, context.provider(name), only_job=only_job, but_job=but_job)
+
+    await all_of(*map(sweep_one, names))

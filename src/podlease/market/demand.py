@@ -104,6 +104,17 @@ class Demand(BaseModel):
     timeout: float = 0.0
     # How long the job is taken to hold a pod, which weighs an offer's traffic against its hourly price.
     expected_seconds: float = 1800.0
+    # Where the user's own machines compete with rented pods, these are their providers, and what they must meet.
+    own_providers: tuple[str, ...] = ()
+    own_requirements: tuple[Requirement, ...] = ()
+
+    def at(self, provider: str) -> "Demand":
+        """The demand on one provider's offers. The tier's GPU, the image and the cloud are only for rented pods."""
+        if provider not in self.own_providers:
+            return self
+        types = self.types if self.types_from == "job" else ()
+        own = {"requirements": self.own_requirements, "types": types, "own_providers": ()}
+        return self.model_copy(update={**own, "min_cuda": None, "cloud": "ALL"})
 
     def hourly_cost(self, offer: Offer) -> float:
         """The offer's price for an hour, with its traffic spread over the job's time."""
@@ -161,6 +172,17 @@ def demand_for(params: "SimParams", needs: ModelNeeds | None, *, rented: bool) -
         network_mbps=params.network_mbps,
         timeout=params.timeout,
     )
+
+
+def own_machine_requirements(params: "SimParams", needs: ModelNeeds | None) -> tuple[Requirement, ...]:
+    """What a machine of the user's must have to take a rented pod's place: a GPU, and one that the model fits."""
+    gpu = params.gpu
+    # A probe gives the memory that a card really has, where a catalog gives its label.
+    model = [
+        each.model_copy(update={"constraint": each.constraint.replace(names.REAL_MEMORY, names.MEMORY)})
+        for each in (_model(needs, cuda=True) if params.model else ())
+    ]
+    return (_count(gpu.count), *_minimums(gpu, rented=False), *_written(gpu.constraints), *model)
 
 
 def bare_demand(

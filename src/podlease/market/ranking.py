@@ -1,7 +1,7 @@
 """The order in which offers are tried, and why the others are not."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from podlease.market.demand import Demand, JobTime, labels
@@ -26,6 +26,7 @@ class Ranking:
     accepted: list[Offer]
     refused: list[Refusal]
     deferred: list[str]  # Only the pod can answer these constraints.
+    notes: list[str] = field(default_factory=list)  # These say which providers are missing from it.
 
     @property
     def first_choice(self) -> Offer:
@@ -47,12 +48,59 @@ def rank(
 ) -> Ranking:
     """Order the offers for a demand.
 
-    Types in `avoid` go last and those in `exclude` are refused. Stock is a hint, and changes nothing.
+    The user's own machines go first. Types in `avoid` go last and those in `exclude` are refused.
+    Stock is a hint, and changes nothing.
     """
     cost = demand.hourly_cost
     offers = sorted(
         offers, key=lambda offer: (cost(offer), not offer.count, offer.gpu_type or "", offer.cloud or "")
     )
+    placed: list[tuple[Offer, _Step, int]] = []
+    refused: list[Refusal] = []
+    deferred: dict[str, None] = {}
+    own = [offer for offer in offers if offer.provider in demand.own_providers]
+    rented = [offer for offer in offers if offer.provider not in demand.own_providers]
+    # The user's own machines are placed apart, or their price of 0 would make every rented type "dearer".
+    for part in filter(None, (own, rented)):
+        part_placed, part_refused, part_deferred = _place(part, demand.at(part[0].provider), exclude)
+        placed += part_placed
+        refused += part_refused
+        deferred |= dict.fromkeys(part_deferred)
+
+    times = {each.gpu_type: each for each in demand.job_times}
+    late = [entry for entry in placed if _is_late(entry[0], times)]
+    if len(late) < len(placed):
+        refused += [Refusal(offer, ["the job would not end within its timeout"]) for offer, _, _ in late]
+        placed = [entry for entry in placed if not _is_late(entry[0], times)]
+
+    def in_later_pool(offer: Offer) -> bool:
+        return demand.cloud not in ("ALL", offer.cloud)
+
+    # A type steps down at its best price, so that its dearer pool never comes before its cheaper one.
+    best = {
+        (in_later_pool(offer), offer.gpu_type): cost(offer)
+        for offer, step, _ in reversed(placed)
+        if step is _Step.CHEAPER
+    }
+
+    def order(entry: tuple[Offer, _Step, int]) -> tuple[bool, bool, bool, int, float]:
+        offer, step, preference = entry
+        later = in_later_pool(offer)
+        within = -best[later, offer.gpu_type] if step is _Step.CHEAPER else preference
+        if times:
+            within = _whole_job(offer, times)
+        return offer.gpu_type in avoid, offer.provider not in demand.own_providers, later, step, within
+
+    # Both sorts are stable, so ties stay in order of price.
+    named = _Ladder(demand, offers, []).is_named
+    refused.sort(key=lambda refusal: not named(refusal.offer))
+    return Ranking([offer for offer, _, _ in sorted(placed, key=order)], refused, list(deferred))
+
+
+def _place(
+    offers: list[Offer], demand: Demand, exclude: Collection[str]
+) -> tuple[list[tuple[Offer, _Step, int]], list[Refusal], list[str]]:
+    """The offers that fit, each with its place on the ladder; the others; and what is left for the pod to answer."""
     eligibilities = [check_eligibility(offer, demand) for offer in offers]
     eligible = [
         offer
@@ -63,7 +111,7 @@ def rank(
 
     placed: list[tuple[Offer, _Step, int]] = []
     refused = []
-    deferred: dict[str, None] = {}
+    deferred = []
     for offer, eligibility in zip(offers, eligibilities, strict=True):
         reasons = eligibility.reasons + _reasons_beside_hardware(offer, demand)
         if offer.gpu_type in exclude:
@@ -77,31 +125,8 @@ def rank(
             refused.append(Refusal(offer, reasons))
         else:
             placed.append((offer, *place))
-            deferred.update(dict.fromkeys(eligibility.deferred))
-
-    times = {each.gpu_type: each for each in demand.job_times}
-    late = [entry for entry in placed if _is_late(entry[0], times)]
-    if len(late) < len(placed):
-        refused += [Refusal(offer, ["the job would not end within its timeout"]) for offer, _, _ in late]
-        placed = [entry for entry in placed if not _is_late(entry[0], times)]
-
-    def in_later_pool(offer: Offer) -> bool:
-        return demand.cloud not in ("ALL", offer.cloud)
-
-    # A type steps down at its best price, so that its dearer pool never comes before its cheaper one.
-    best = {(in_later_pool(offer), offer.gpu_type): cost(offer) for offer, _, _ in reversed(placed)}
-
-    def order(entry: tuple[Offer, _Step, int]) -> tuple[bool, bool, int, float]:
-        offer, step, preference = entry
-        later = in_later_pool(offer)
-        within = -best[later, offer.gpu_type] if step is _Step.CHEAPER else preference
-        if times:
-            within = _whole_job(offer, times)
-        return offer.gpu_type in avoid, later, step, within
-
-    # Both sorts are stable, so ties stay in order of price.
-    refused.sort(key=lambda refusal: not ladder.is_named(refusal.offer))
-    return Ranking([offer for offer, _, _ in sorted(placed, key=order)], refused, list(deferred))
+            deferred += eligibility.deferred
+    return placed, refused, deferred
 
 
 def _is_late(offer: Offer, times: dict[str, JobTime]) -> bool:

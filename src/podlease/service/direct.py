@@ -16,6 +16,7 @@ from podlease.lifecycle.endpoints import catch_up
 from podlease.lifecycle.planning.plan import Plan
 from podlease.lifecycle.planning.submit import submit
 from podlease.lifecycle.reaper import sweep_quietly
+from podlease.providers.registry import provider_names
 from podlease.runners.direct import drive, standby_for
 from podlease.runners.direct_group import drive_group
 from podlease.service.runner import Idempotency
@@ -108,10 +109,10 @@ async def drive_here(context: Context, db: StandbyDatabase, job: JobRecord, *, d
         raise InputError(
             f"Job {job.id} is a member of job {job.parent}. Follow that: `podlease attach {job.parent}`."
         )
-    provider, environ = context.provider(job.provider), environment()
+    providers, environ = context.providers_of(job), environment()
     names = context.db.jobs.definition(job.id).params.secrets
     secrets = {name: environ[name] for name in names if environ.get(name)}
-    sweeping = asyncio.ensure_future(sweep_quietly(context, provider, but_job=job.id))
+    sweeping = asyncio.ensure_future(sweep_quietly(context, providers, but_job=job.id))
     try:
         with _owning_up(db, job.id):
             if job.group_kind is not None:
@@ -143,9 +144,10 @@ async def refresh(context: Context, job: JobRecord) -> str | None:
     db = context.db
     needs_sweep = _has_unclosed(db, job.id) if job.ended else not is_driven(job, db.now())
     if needs_sweep:
-        with contextlib.suppress(PodleaseError, TimeoutError):  # The provider's key may not be set.
+        with contextlib.suppress(PodleaseError, TimeoutError):
+            names = provider_names(db.jobs.definition(job.id).providers or job.provider)
             async with asyncio.timeout(_SWEEP_SECONDS):
-                await sweep_quietly(context, context.provider(job.provider), only_job=job.id)
+                await sweep_quietly(context, names, only_job=job.id)
     job = db.jobs.get(job.id)
     job = job if job.ended or job.parent is None else db.jobs.get(job.parent)
     if job.ended or job.runner != "direct" or is_driven(job, db.now()):

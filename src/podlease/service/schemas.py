@@ -173,13 +173,16 @@ class Offers(BaseModel):
     offers: list[Offer] = Field(description="In the order in which they would be tried")
     refused: list[Refusal]
     deferred: list[str] = Field(description="Constraints that only the pod can answer")
+    notes: list[str] = Field([], description="Which providers are left out, and why")
 
     @classmethod
     def of(cls, ranking: Ranking) -> Self:
-        return cls(offers=ranking.accepted, refused=ranking.refused, deferred=ranking.deferred)
+        return cls(
+            offers=ranking.accepted, refused=ranking.refused, deferred=ranking.deferred, notes=ranking.notes
+        )
 
     def ranking(self) -> Ranking:
-        return Ranking(self.offers, self.refused, self.deferred)
+        return Ranking(self.offers, self.refused, self.deferred, self.notes)
 
     def flattened(self) -> dict[str, Any]:
         """The same document as the command line prints it, with each refusal's reasons inside its offer."""

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from podlease.doctor.finding import Finding
     from podlease.jobs.views import Job
     from podlease.lifecycle.planning.plan import Plan
+    from podlease.providers import GPUProvider
     from podlease.settings import Settings
 
 _INTERRUPTS = ("Cancelling: releasing the pod.", "The release can't be skipped: the pod would go on billing.")
@@ -20,7 +21,9 @@ _INTERRUPTS = ("Cancelling: releasing the pod.", "The release can't be skipped: 
 def doctor(
     live: Annotated[
         bool,
-        typer.Option("--live", help="Also rent RunPod's cheapest pod, and prove that it deletes itself."),
+        typer.Option(
+            "--live", help="Also rent each provider's cheapest pod, and prove that it deletes itself."
+        ),
     ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="With --live, rent without asking.")] = False,
     as_json: AsJson = False,
@@ -44,6 +47,21 @@ def doctor(
 
 
 async def _live(settings: "Settings", report: "_Report", *, yes: bool) -> int:
+    """Run a trial on each provider in turn. One that fails does not keep the next from running."""
+    from podlease.doctor.trial import trial_providers
+
+    providers = trial_providers(settings)
+    for provider in providers:
+        report.provider = provider.name if len(providers) > 1 else None
+        if not await _run_trial(settings, provider, report, yes=yes):
+            return report.end(cancelled=True)
+    return report.end()
+
+
+async def _run_trial(
+    settings: "Settings", provider: type["GPUProvider"], report: "_Report", *, yes: bool
+) -> bool:
+    """Add one provider's trial to the report. False means that the user has called the trials off."""
     import asyncio
     import contextlib
 
@@ -52,41 +70,43 @@ async def _live(settings: "Settings", report: "_Report", *, yes: bool) -> int:
     from podlease.cli.follow_job import signals_cancel
     from podlease.cli.output.progress import Display
     from podlease.doctor.finding import Finding
-    from podlease.doctor.trial import Trial, plan_trial, submit_trial, trial_provider
+    from podlease.doctor.trial import Trial, plan_trial, submit_trial
 
-    provider = trial_provider(settings)
-    if unmet := [name for name in ("settings", "database", provider.name) if report.findings[name].error]:
+    if unmet := [name for name in ("settings", "database", provider.name) if name in report.failed]:
         report.add({"rent": Finding("not_checked", f"Nothing was rented. First mend: {', '.join(unmet)}.")})
-        return report.end()
+        return True
     async with contextlib.AsyncExitStack() as stack:
         try:
             # The trial stores no files, so a broken bucket must not stand in its way.
             alone = settings.model_copy(update={"minio_endpoint": None})
             backend = await stack.enter_async_context(open_in_process(alone))
-            plan = await plan_trial(backend.context)
+            plan = await plan_trial(backend.context, provider.name)
             if not _agreed(plan, provider.title, yes=yes):
                 report.add({"rent": Finding("not_checked", "Nothing was rented.")})
-                return report.end(cancelled=True)
+                return False
             interrupts = stack.enter_context(signals_cancel(_INTERRUPTS))
             job_id = await submit_trial(backend.context, plan)
             trial = await Trial.take(backend.context, job_id)
         except PodleaseError as error:
             report.add({"rent": Finding.failed(error)})
-            return report.end()
+            return True
         display = Display(backend, job_id)
         with contextlib.suppress(asyncio.CancelledError), display.live():
             async with relay_events(backend, job_id, 0, display.show):
                 await trial.run()
         report.add(trial.findings)
-        return report.end(trial.job, cancelled=trial.cancelled or bool(interrupts))
+        report.jobs += filter(None, [trial.job])
+        return not (trial.cancelled or interrupts)
 
 
 def _agreed(plan: "Plan", provider: str, *, yes: bool) -> bool:
     from podlease.shared.formatting import dollars
 
+    if not plan.dearest_price:  # A machine of the user's costs nothing.
+        return True
     first = plan.ranking.first_choice
     say(
-        f"\nThe trial rents one pod for a few minutes: {first.gpu_type}, {first.cloud}, "
+        f"\nThe trial rents one pod of {provider}'s for a few minutes: {first.gpu_type}, {first.cloud}, "
         f"${first.price_per_hour:.2f} an hour, or if that is sold out another for up to "
         f"${plan.dearest_price:.2f}.\nThe most it can cost is {dollars(plan.worst_case_usd)}, "
         f"unless {provider} fails to delete the pod."
@@ -104,22 +124,34 @@ class _Report:
         # Whose keys are masked, once they could be read.
         self.settings: Settings | None = None
         self.findings: dict[str, Finding] = {}
+        self.jobs: list[Job] = []
+        # Where several providers have a trial, this is the one whose steps are being added.
+        self.provider: str | None = None
+
+    @property
+    def failed(self) -> dict[str, int]:
+        """The checks that have failed, each with its exit code."""
+        return {name: common.exit_code_of(each.error) for name, each in self.findings.items() if each.error}
 
     def add(self, findings: dict[str, "Finding"]) -> None:
         lines = [""] if self.findings else []
-        self.findings |= findings
+        prefix = f"{self.provider}/" if self.provider else ""
+        lines += [f"The trial on {self.provider}:"] if self.provider else []
+        self.findings |= {prefix + name: finding for name, finding in findings.items()}
         for name, finding in findings.items():
             status = "FAILED" if finding.error else finding.status.replace("_", " ")
             lines += _wrapped(f"{name:<15}{status:<16}", printable(self._message(finding)))
         if not self._as_json:
             _show("\n".join(lines))
-        elif failures := [f"{name}: {self._message(each)}" for name, each in findings.items() if each.error]:
+        elif failures := [
+            f"{prefix}{name}: {self._message(each)}" for name, each in findings.items() if each.error
+        ]:
             say("\n".join(failures))
 
-    def end(self, job: "Job | None" = None, *, cancelled: bool = False) -> int:
+    def end(self, *, cancelled: bool = False) -> int:
         from podlease.shared.formatting import dollars
 
-        failed = {name: common.exit_code_of(each.error) for name, each in self.findings.items() if each.error}
+        failed = self.failed
         code = max(failed.values(), default=0)
         code = CANCELLED if cancelled and code != UNCONFIRMED else code
         if self._as_json:
@@ -127,7 +159,10 @@ class _Report:
                 {"name": name, "status": each.status, "message": self._message(each)}
                 for name, each in self.findings.items()
             ]
-            common.print_json({"ok": code == 0, "checks": checks, "job": job and job.model_dump(mode="json")})
+            jobs = [job.model_dump(mode="json") for job in self.jobs]
+            common.print_json(
+                {"ok": code == 0, "checks": checks, "job": jobs[0] if jobs else None, "jobs": jobs}
+            )
         else:
             warned = [name for name, each in self.findings.items() if each.status == "warning"]
             words = [
@@ -135,7 +170,9 @@ class _Report:
             ]
             words += [f"Warnings: {', '.join(warned)}."] if warned else []
             so_far = " so far" if code == UNCONFIRMED else ""
-            words += [f"The trial is job {job.id}, and cost {dollars(job.cost_usd)}{so_far}."] if job else []
+            for job in self.jobs:
+                trial = f"The trial on {job.provider}" if self.provider else "The trial"
+                words.append(f"{trial} is job {job.id}, and cost {dollars(job.cost_usd)}{so_far}.")
             _show("\n" + " ".join(words))
         return code
 

@@ -154,13 +154,16 @@ def cost_lines(plan: "Plan") -> Iterator[str]:
     params, offers = plan.definition.params, plan.ranking.accepted
     if not offers:
         return
+    first, paid = plan.ranking.first_choice, plan.first_paid_choice
+    if not first.price_per_hour:
+        yield f"It runs on {first.machine_id or 'this machine'}, and costs nothing."
     if not plan.dearest_price:
-        yield "It runs on this machine, and costs nothing."
         return
-    first = plan.ranking.first_choice
-    full = dollars(first.price_per_hour * params.timeout / 3600)
+    choice = "First choice" if paid == first else "With no free machine left"
+    pool = ", ".join(filter(None, (paid.provider if "," in plan.provider else None, paid.cloud)))
+    full = dollars(paid.price_per_hour * params.timeout / 3600)
     yield (
-        f"First choice: {first.count} × {first.gpu_type}, {first.cloud}, ${first.price_per_hour:.2f} an hour. "
+        f"{choice}: {paid.count} × {paid.gpu_type}, {pool}, ${paid.price_per_hour:.2f} an hour. "
         f"The full timeout of {duration(params.timeout)} on it costs {full}."
     )
     if plan.worst_case_usd == params.budget:

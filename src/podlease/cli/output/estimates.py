@@ -57,7 +57,7 @@ def _group_lines(plan: "Plan", total: "Estimate") -> Iterator[str]:
     )
     yield (
         f"On {total.pods:,} {'pod' if total.pods == 1 else 'pods'} at once: about {duration(total.run_seconds)} "
-        f"after {duration(total.startup_seconds)} of start-up{price if total.usd else ''}."
+        f"after {duration(total.startup_seconds)} of start-up{price if total.usd_high else ''}."
     )
     yield from plan.warnings
 

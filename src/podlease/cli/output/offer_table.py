@@ -14,32 +14,38 @@ _WIDEST_NAME = 38  # With the other columns, that makes 80.
 _FEW = 5
 
 
-def ranking_table(ranking: Ranking) -> RenderableType:
-    """The accepted offers in order, then the refused ones under their reasons, which need a whole line."""
+def ranking_table(ranking: Ranking, *, several: bool = False) -> RenderableType:
+    """The accepted offers in order, then the refused ones under their reasons, which need a whole line.
+
+    Each offer's provider is shown if there are `several`, as there may be beyond this ranking.
+    """
     by_reasons: dict[tuple[str, ...], list[Offer]] = {}
     for refusal in ranking.refused:
         by_reasons.setdefault(tuple(refusal.reasons), []).append(refusal.offer)
-    names = [_name(offer) for offer in (*ranking.accepted, *(each.offer for each in ranking.refused))]
+    names = [_name(offer) for offer in _every_offer(ranking)]
+    parts: list[RenderableType] = [Text(note, "yellow") for note in ranking.notes]
     if not names:
-        return Text("The provider has no offers.")
+        return Group(*parts, Text("The provider has no offers."))
     width = min(_WIDEST_NAME, max(map(len, names)))
+    several = several or _has_several_providers(ranking)
 
-    parts: list[RenderableType] = []
     if ranking.accepted:
-        parts.append(_table(ranking.accepted, width, numbered=True, header=True))
+        parts.append(_table(ranking.accepted, width, several, numbered=True, header=True))
     else:
         parts.append(Text("No offer meets the demand.", "bold"))
     parts += [Text(f"Checked on the pod, as no catalog says: {each}") for each in ranking.deferred]
     for number, (reasons, offers) in enumerate(by_reasons.items()):
         parts.append(Text("\nRefused: " + "\n     and ".join(reasons), "yellow"))
-        parts.append(_table(offers, width, numbered=False, header=number == 0 and not ranking.accepted))
+        parts.append(
+            _table(offers, width, several, numbered=False, header=number == 0 and not ranking.accepted)
+        )
     return Group(*parts)
 
 
 def best_offers(ranking: Ranking) -> RenderableType:
     """The first few accepted offers, and a count of those left out."""
     shown = ranking.accepted[:_FEW]
-    parts = [ranking_table(Ranking(shown, [], ranking.deferred))]
+    parts = [ranking_table(Ranking(shown, [], ranking.deferred), several=_has_several_providers(ranking))]
     counts = {"more": len(ranking.accepted) - len(shown), "refused": len(ranking.refused)}
     if left_out := " and ".join(f"{count} {word}" for word, count in counts.items() if count):
         parts.append(Text(f"`podlease plan --all` also lists {left_out}."))
@@ -50,16 +56,25 @@ def ranking_json(ranking: Ranking) -> dict[str, Any]:
     return Offers.of(ranking).flattened()
 
 
+def _every_offer(ranking: Ranking) -> list[Offer]:
+    return [*ranking.accepted, *(each.offer for each in ranking.refused)]
+
+
+def _has_several_providers(ranking: Ranking) -> bool:
+    return len({offer.provider for offer in _every_offer(ranking)}) > 1
+
+
 def _name(offer: Offer) -> str:
     name = offer.gpu_type or ("unnamed GPU" if offer.count else "no GPU")
     return f"{offer.count} x {name}" if offer.count > 1 else name
 
 
-def _table(offers: list[Offer], width: int, *, numbered: bool, header: bool) -> Table:
+def _table(offers: list[Offer], width: int, several: bool, *, numbered: bool, header: bool) -> Table:
     table = Table(
         Column("#" if numbered else "", justify="right", width=3),
         Column("GPU", width=width, overflow="fold"),
         Column("Memory", justify="right", width=6),
+        *([Column("Provider", width=8)] if several else []),
         Column("Cloud", width=9),
         Column("USD/h", justify="right", width=6),
         Column("Stock", width=6),
@@ -72,7 +87,8 @@ def _table(offers: list[Offer], width: int, *, numbered: bool, header: bool) -> 
             str(number) if numbered else "",
             _name(offer),
             f"{offer.memory_gb:.0f} GB" if offer.memory_gb else "-",
-            offer.cloud or offer.provider,
+            *([offer.provider] if several else []),
+            offer.cloud or offer.machine_id or offer.provider,
             f"{offer.price_per_hour:.2f}",
             offer.stock or "-",
         )

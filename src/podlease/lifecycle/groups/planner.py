@@ -7,6 +7,7 @@ from pathlib import Path
 from podlease.context import Context
 from podlease.db.records import GroupDefinition
 from podlease.errors import InputError
+from podlease.estimate.forecast import Estimate
 from podlease.estimate.totals import total_estimate
 from podlease.jobs.file.load import JobFile
 from podlease.jobs.inputs.pack import Inputs
@@ -92,6 +93,12 @@ class Planner:
         first, budget = (to_run or members)[0], self.job_file.spec.budget
         pods = max(min(pods, len(to_run)), 1)
         estimate = total_estimate([member.estimate for member in to_run], pods, budget)
+        if estimate is not None and pods > 1 and (rented := _if_all_rent(to_run, pods)) is not None:
+            estimate = estimate.model_copy(update={"usd_high": rented.usd_high})
+            notes = [
+                *notes,
+                f"Members that find no free machine rent a pod. If all of them do, they cost about ${rented.usd:.2f}.",
+            ]
         group = GroupDefinition(
             kind=kind,
             pods=pods,
@@ -124,3 +131,11 @@ class Planner:
             members=list(members),
             is_done=False,
         )
+
+
+def _if_all_rent(members: Sequence[Plan], pods: int) -> Estimate | None:
+    """The members' estimate with no free machine left. It is None unless that would make one of them pay."""
+    offered = [member for member in members if member.ranking.accepted]
+    if all(member.first_paid_choice == member.ranking.first_choice for member in offered):
+        return None
+    return total_estimate([member.estimate_for(member.first_paid_choice) for member in offered], pods, None)

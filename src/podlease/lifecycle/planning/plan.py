@@ -1,7 +1,7 @@
 """The plan of a job: what it would run on, and what it would cost."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from podlease.db.records import NO_USER, JobDefinition, Owner
@@ -82,6 +82,12 @@ class Plan:
         object.__setattr__(self, "definition", self.definition.model_copy(update={"params": params}))
 
     @property
+    def first_paid_choice(self) -> Offer:
+        """The offer that the job rents if no free machine is left, or the first choice if all of them are free."""
+        paid = [offer for offer in self.ranking.accepted if offer.price_per_hour]
+        return replace(self.ranking, accepted=paid or self.ranking.accepted).first_choice
+
+    @property
     def dearest_price(self) -> float:
         return max((offer.price_per_hour for offer in self.ranking.accepted), default=0.0)
 
@@ -132,7 +138,11 @@ class Plan:
 
         # The job's own type comes first.
         lines.append(f"  {why(refused[0])}")
-        able = [each for each in refused if not check_eligibility(each.offer, demand).reasons]
+        able = [
+            each
+            for each in refused
+            if not check_eligibility(each.offer, demand.at(each.offer.provider)).reasons
+        ]
         if able:
             best = min(able, key=lambda refusal: refusal.offer.price_per_hour)
             lines.append(f"The cheapest that could run it, at ${best.offer.price_per_hour:.2f} an hour:")

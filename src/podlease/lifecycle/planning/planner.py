@@ -13,8 +13,9 @@ from podlease.jobs.file.load import JobFile
 from podlease.jobs.inputs.pack import Inputs
 from podlease.jobs.resolved import SimParams, resolve, tier_of
 from podlease.leasing.failed_hosts import failed_last
-from podlease.leasing.market_search import offers_of
+from podlease.leasing.market_search import most_hopeful, search_market
 from podlease.lifecycle import orders
+from podlease.lifecycle.planning import own_machines
 from podlease.lifecycle.planning.estimate import forecast_for, ranked_by_cost
 from podlease.lifecycle.planning.estimate_advice import limit_warnings, suggestions
 from podlease.lifecycle.planning.model_needs import KnownModels, model_needs, with_sequences_that_fit
@@ -24,7 +25,6 @@ from podlease.lifecycle.planning.resume import check_resume
 from podlease.lifecycle.planning.reuse import Reuse, find_answers
 from podlease.market.demand import DemandError, check_names, demand_for
 from podlease.market.ranking import rank
-from podlease.providers import GPUProvider
 from podlease.providers.registry import provider_keys
 from podlease.shared.formatting import duration
 from podlease.shared.input_folder import MODEL_FOLDER
@@ -46,9 +46,7 @@ async def plan_job(
     on_server: bool = False,
     known_models: KnownModels | None = None,
 ) -> Plan:
-    providers, notes = context.providers_named(provider_name), list[str]()
-    provider = _representative(providers)
-    runs_image = provider.capabilities.runs_image
+    named, notes = context.providers_named(provider_name), list[str]()
     refuse_provider_keys(context, job_file, secrets)
     try:
         routing = context.db.tiers.get(tier_of(job_file.spec))
@@ -56,6 +54,9 @@ async def plan_job(
         raise MissingRoutingError.at(job_file.where("tier"), ("tier",), str(error)) from None
     params = resolve(job_file.spec, routing, cap_timeout=on_server)
     _check_engine(job_file, params, notes)
+    providers = own_machines.able_providers(named, params, notes, names_image=job_file.spec.image is not None)
+    provider = own_machines.leading(providers)
+    runs_image = provider.capabilities.runs_image
     if params.timeout < (job_file.spec.timeout or 0):
         notes.append(
             f"This server lowers `timeout` to {duration(params.timeout)}, the most for tier {params.tier}."
@@ -104,13 +105,11 @@ async def plan_job(
     try:
         demand = demand_for(params, needs, rented=runs_image)
         demand = demand.model_copy(update={"disk_gb": disk_gb, **traffic, **uses})
-        offers = await offers_of(
-            providers.values(),
-            demand,
-            params.countries,
-            notes.append,
-            wait_seconds=params.wait_for_stock,
+        demand = own_machines.with_own_machines(demand, providers, params, needs)
+        market = await search_market(
+            providers.values(), demand, params.countries, wait_seconds=params.wait_for_stock
         )
+        offers = market.offers
         check_names(demand, offers)
         if runs_image and params.disk_bytes is not None and params.disk_bytes < needs_bytes:
             raise DemandError(
@@ -144,14 +143,13 @@ async def plan_job(
         ),
         pinned=inputs.pinned,
         model_commit=facts.commit if facts else None,
-        providers=",".join(providers),
         forecast=forecast,
         reused_from=reuse,
         reused_rows=reused.rows,
         needs_pod=not reused.is_whole,
         parameters=job_file.parameters,
     )
-    notes += [*demand.notes, *reused.notes]
+    notes += [*market.notes, *demand.notes, *reused.notes]
     if resume is not None:
         resumption = await check_resume(context, resume, definition, inputs, changed=changed)
         definition = resumption.applied_to(definition)
@@ -159,10 +157,14 @@ async def plan_job(
     ranking = rank(offers if definition.needs_pod else [], demand)
     config = orders.provider_config(0, definition, [], orders.recent_failures(context.db))
     ranking = replace(ranking, accepted=failed_last(ranking.accepted, config))
+    if market.left_out and definition.needs_pod and not ranking.accepted:
+        raise most_hopeful(market.left_out.values())  # The job may well fit an offer that could not be seen.
+    kept = own_machines.kept_providers(providers, ranking)
+    definition = definition.model_copy(update={"providers": kept})
     if needs and runs_image and ranking.accepted:
         definition = with_sequences_that_fit(definition, needs, ranking.accepted[0], notes)
     plan = Plan(
-        ",".join(providers),
+        kept,
         definition,
         ranking,
         inputs,
@@ -193,17 +195,6 @@ def refuse_provider_keys(context: Context, job_file: JobFile, secrets: Mapping[s
                         f"{job_file.where(section)}: {name} holds the value of {variable}, one of podlease's "
                         "own keys, which never go to a pod. Use another key."
                     )
-
-
-def _representative(providers: Mapping[str, GPUProvider]) -> GPUProvider:
-    """One of the providers, all of which must prepare a job in the same way."""
-    first, *others = providers.values()
-    for other in others:
-        if other.capabilities.runs_image != first.capabilities.runs_image:
-            raise InputError(
-                f"One job can't use both {first.name} and {other.name}, as only one of them runs an image. Name one."
-            )
-    return first
 
 
 def _check_engine(job_file: JobFile, params: SimParams, notes: list[str]) -> None:

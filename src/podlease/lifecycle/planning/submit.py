@@ -89,7 +89,10 @@ async def _stored_members(storage: ObjectStore, parent_key: str, plans: list[Pla
         if key not in stored:
             stored.add(key)
             await _store_inputs(storage, key, plan.inputs, plan.packed)
-        definition, offer = plan.definition.model_copy(update={"inputs_key": key}), plan.ranking.first_choice
+        definition = plan.definition.model_copy(update={"inputs_key": key})
+        offer = (
+            plan.first_paid_choice
+        )  # The free machines may be taken, so its share of the budget is for this.
         members.append(
             new_member(definition, number, offer, resumed_from=plan.resumed_from, is_done=plan.is_done)
         )
