@@ -11,9 +11,17 @@ from temporalio.worker import Replayer
 from temporalio.workflow import NondeterminismError
 
 from podlease.lifecycle.driver import Step
+from podlease.runners.temporal.group_workflow import (
+    CANCEL_GROUP,
+    CLOSE_GROUP,
+    NEXT_MEMBERS,
+    GroupCall,
+    GroupWorkflow,
+)
 from podlease.runners.temporal.workflow import ActivitySteps, Call, JobWorkflow
 
 RECORDED = sorted(HISTORIES.glob("*/*.json"))
+GROUP_STEPS = [NEXT_MEMBERS, CANCEL_GROUP, CLOSE_GROUP]
 
 
 def read(path):
@@ -25,7 +33,7 @@ async def replay(*histories):
         for history in histories:
             yield history
 
-    await Replayer(workflows=[JobWorkflow]).replay_workflows(each())
+    await Replayer(workflows=[JobWorkflow, GroupWorkflow]).replay_workflows(each())
 
 
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: f"{path.parent.name}/{path.stem}")
@@ -33,10 +41,11 @@ async def test_a_recorded_job_replays_to_its_end(path, caplog):
     history = read(path)
     await replay(history)
     assert caplog.text == ""
+    call_type, steps = (GroupCall, GROUP_STEPS) if path.stem.startswith("group-") else (Call, list(Step))
     for event in history.events:
         if (scheduled := event.activity_task_scheduled_event_attributes).activity_id:
-            (call,) = await DataConverter.default.decode(scheduled.input.payloads, [Call])
-            assert (call.job_id, scheduled.activity_type.name in list(Step)) == (1, True)
+            (call,) = await DataConverter.default.decode(scheduled.input.payloads, [call_type])
+            assert call.job_id > 0 and scheduled.activity_type.name in steps
 
 
 async def test_a_job_can_be_dropped_from_a_workers_memory_at_any_step(caplog):

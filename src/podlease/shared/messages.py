@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from podlease.shared.protocol import FIRST_VERSION, since
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 USER_AGENT = f"podlease/{VERSION}"
 
 AGENT_PORT = 5000

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from support.cluster import until
+from support.histories import record
 from support.minio import running_minio
 
 from podlease.jobs.file.load import JobFile
@@ -53,6 +54,7 @@ async def test_a_group_outlives_the_worker_that_drove_it_and_all_of_its_members(
         for member in job.members:
             described = await client.get_workflow_handle(workflow_id(cluster.db.jobs.get(member))).describe()
             assert described.parent_id == workflow_id(cluster.db.jobs.get(parent))
+        record("group-completed", await cluster.history(parent))
         await cluster.aclose()
 
 
@@ -78,5 +80,6 @@ async def test_a_group_is_cancelled_with_or_without_a_worker(cluster):
     await until(lambda: cluster.rentals.pods)
     await (await cluster.workflow(parent)).cancel()
     job = await cluster.ended(parent)
+    record("group-cancelled", await cluster.history(parent))
     assert (job.status, [each.status for each in job.roster]) == ("cancelled", ["cancelled"] * 2)
     assert (len(cluster.rentals.history), cluster.rentals.pods) == (1, [])
