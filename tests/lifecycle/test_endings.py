@@ -23,6 +23,20 @@ async def test_a_failed_teardown_is_owned_up_to_and_does_not_hide_the_jobs_error
         assert (rig.emulator.pods, rig.job().pods[0].state) == ([], "gone")
 
 
+@pytest.mark.parametrize("bucket", [False, True])
+@in_virtual_time
+async def test_the_artifacts_are_listed_while_a_deletion_is_still_failing(bucket):
+    async with Rig(bucket=bucket) as rig:
+        rig.faults.fail("delete", 500)
+        driver = rig.drive(await rig.submit())
+        await rig.until(lambda: rig.db.jobs.get(1).result is not None)
+        await asyncio.sleep(5)
+        early, prefix = rig.job(), rig.db.jobs.get(1).snapshot_prefix
+        await driver.task
+        assert not early.ended and early.artifacts and early.artifacts == rig.job().artifacts
+        assert (rig.db.jobs.get(1).snapshot_prefix, rig.job().status) == (prefix, "completed")
+
+
 @in_virtual_time
 async def test_no_second_pod_is_rented_while_the_first_may_live():
     async with Rig(quirks=[Quirks(free_disk=10)]) as rig:

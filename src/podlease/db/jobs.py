@@ -137,6 +137,13 @@ class Jobs:
         """Record how the job ends. This comes before the release, and `end` comes after it."""
         self._update(job_id, epoch, result=asdict(result))
 
+    def list_early(
+        self, job_id: int, epoch: int, artifacts: Sequence[Artifact], snapshot_prefix: str
+    ) -> None:
+        """Record the outputs that are stored already, for a job that can't end until its pod is deleted."""
+        listed = [each.model_dump() for each in artifacts]
+        self._update(job_id, epoch, artifacts=listed, snapshot_prefix=snapshot_prefix)
+
     def end(
         self,
         job_id: int,

@@ -75,7 +75,7 @@ async def rebuild_if_owed(context: Context, job: JobRecord) -> None:
     """Build the results of an ended job for which that failed before."""
     files, kind = context.files, ENGINES[context.db.jobs.definition(job.id).params.engine]
     completed = job.status == "completed"
-    if not kind.checkpoints or job.snapshot_prefix is None:
+    if not (job.ended and kind.checkpoints) or job.snapshot_prefix is None:
         return
     definition = context.db.jobs.definition(job.id)
     group, key = definition.group, definition.inputs_key or job.key

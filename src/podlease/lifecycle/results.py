@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from podlease.context import Context
 from podlease.db.records import JobDefinition, JobRecord
-from podlease.errors import NetworkError
+from podlease.errors import NetworkError, PodleaseError
 from podlease.leasing.lease import Lease
 from podlease.lifecycle.collect import Collector
 from podlease.lifecycle.delivery import Delivery, deliver, unlisted
@@ -22,6 +22,7 @@ from podlease.storage.job_files import SavedSnapshot, lease_prefix
 
 _LAST_TRY_SECONDS = 20
 _QUICK_SECONDS = 2
+_USUAL_RELEASE_SECONDS = 3
 # A pod that bills waits this long for an answer from the bucket.
 _BUCKET_SECONDS = 5
 # The job's end waits this long for the log that a pod left in the bucket.
@@ -143,6 +144,20 @@ class Results:
             async with asyncio.timeout(_QUICK_SECONDS):
                 return await self._manifest(lease) if lease.work_sent else None
         return None
+
+    async def list_if_held_up(self) -> None:
+        """Wait out a usual release, and then list the stored outputs, so that no user waits for a provider."""
+        await asyncio.sleep(_USUAL_RELEASE_SECONDS)
+        with contextlib.suppress(
+            PodleaseError
+        ):  # `close` lists them in any case, and the release must go on.
+            for lease in self._given_work()[:1]:
+                manifest = await self._manifest(lease)
+                if manifest is not None and manifest.files is not None:
+                    stored = Delivery.of_snapshot(SavedSnapshot(self.prefix(lease), manifest.files))
+                    self._db.jobs.list_early(
+                        self._job.id, self._ledger.fence, stored.artifacts, self.prefix(lease)
+                    )
 
     async def close(self, result: Result) -> None:
         """End the job with what has come home. The work's own verdict outranks `result`."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from podlease.concurrency import first_of
+from podlease.concurrency import first_of, in_background
 from podlease.context import Context
 from podlease.db.admission import OverLimitError
 from podlease.db.records import NewEvent
@@ -214,6 +214,11 @@ class JobSteps:
             self.ledger.releasing(records[-1], reason, result.message, gpu_type_at_fault=at_fault)
         if not final:
             self.ledger.note(f"Replacing the pod ({reason}): {result.message}")
+            return await self._release_every_pod(reason, final=False)
+        async with in_background(self.results.list_if_held_up()):
+            return await self._release_every_pod(reason, final=True)
+
+    async def _release_every_pod(self, reason: str, *, final: bool) -> bool:
         for _ in range(2):  # an earlier driver that wakes meanwhile may have news of a create
             # A request that never showed a pod can't hold a swap up: such a pod gets no work.
             records = [each for each in self._db.leases.of_job(self._id) if final or each.pod_id is not None]
