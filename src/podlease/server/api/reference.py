@@ -1,10 +1,11 @@
 """The OpenAPI document, and a page made from it that needs no script and no other host."""
 
 import json
+import shlex
 from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader
@@ -13,6 +14,7 @@ from pydantic.json_schema import models_json_schema
 from podlease.jobs.spec import JobSpec
 from podlease.parsing.fields import SCALAR
 from podlease.server.api.job_request import Extras, PlanExtras
+from podlease.server.api.reference_fields import FIELDS
 from podlease.service.schemas import Problem
 
 _POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
@@ -33,10 +35,15 @@ def publish(app: FastAPI) -> None:
     app.openapi = document  # type: ignore[method-assign]
 
     @app.get("/docs", include_in_schema=False)
-    def page() -> HTMLResponse:
+    def page(request: Request) -> HTMLResponse:
         pages = Environment(loader=PackageLoader(__package__, "."), autoescape=True)
         pages.filters["kind"] = _kind
-        return HTMLResponse(pages.get_template("reference.html").render(api=document()), headers=_POLICY)
+        values = {
+            "api": document(),
+            "job_schemas": FIELDS,
+            "url": shlex.quote(str(request.base_url).rstrip("/")),
+        }
+        return HTMLResponse(pages.get_template("reference.html").render(values), headers=_POLICY)
 
 
 def _document(app: FastAPI) -> dict[str, Any]:
@@ -50,16 +57,14 @@ def _document(app: FastAPI) -> dict[str, Any]:
     schemas |= own["$defs"]
     job = schemas.pop("JobSpec")
     secrets = {
-        "secrets": {
-            "anyOf": [_SECRETS, job["properties"]["secrets"]],
-            "description": "Each name with its value; or names alone, with `secret_values`",
-        },
-        "secret_values": {"anyOf": [_SECRETS, {"type": "null"}], "description": "Each name with its value"},
-        "provider": {"type": "string", "description": "Refused unless it is the server's own"},
+        "secrets": {"anyOf": [_SECRETS, job["properties"]["secrets"]]},
+        "secret_values": {"anyOf": [_SECRETS, {"type": "null"}]},
+        "provider": {"type": "string"},
     }
     for name, extras in (("JobRequest", "Extras"), ("PlanRequest", "PlanExtras")):
         properties = job["properties"] | secrets | schemas.pop(extras)["properties"]
         schemas[name] = {**job, "title": name, "properties": properties, "examples": _EXAMPLES}
+    _describe_fields(schemas)
     for path, methods in found["paths"].items():
         for operation in methods.values():
             operation["security"] = [{"bearer": []}] if path.startswith("/api") else []
@@ -71,6 +76,16 @@ def _document(app: FastAPI) -> dict[str, Any]:
         schemas.pop(unused, None)
     found["components"]["securitySchemes"] = {"bearer": {"type": "http", "scheme": "bearer"}}
     return found
+
+
+def _describe_fields(schemas: dict[str, Any]) -> None:
+    """Give each field of a job its meaning, its default and its unit."""
+    for name, described in FIELDS.items():
+        own = schemas[name]["properties"]
+        for key, about in described.items():
+            if key in own:
+                unit = {"x-unit": about.unit} if about.unit else {}
+                own[key] = own[key] | {"description": about.meaning, "x-default": about.default} | unit
 
 
 def _kind(schema: dict[str, Any]) -> list[tuple[str, str | None]]:
