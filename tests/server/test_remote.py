@@ -99,6 +99,7 @@ def test_the_commands_read_and_change_the_servers_state(api, tmp_path, monkeypat
     api.complete(1, {"a.txt": b"made there"})
     assert command("cancel 2 --json")["status"] == "cancelled"
     assert [(job["id"], job["name"]) for job in command("jobs --json")] == [(2, "far"), (1, "far")]
+    assert [len(command(f"jobs --json --name {text}")) for text in ("AR", "near")] == [2, 0]
     assert command("status 1 --json")["artifacts"] == api.http.get("/api/jobs/1/artifacts").json()
     assert command("logs 1") == "hello\n"
     for name in ("fetch", "attach"):

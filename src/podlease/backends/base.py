@@ -59,7 +59,7 @@ class Backend(Reaper, Protocol):
         """If nobody drives the job, record what has become of it. If it goes on unseen, give a note on that."""
 
     async def jobs(
-        self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50
+        self, *, statuses: Sequence[str] = (), name: str = "", before: int | None = None, limit: int = 50
     ) -> list[Job]: ...
 
     async def events(

@@ -98,10 +98,10 @@ class InProcessBackend:
         return await self.service.refresh(job_id)
 
     async def jobs(
-        self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50
+        self, *, statuses: Sequence[str] = (), name: str = "", before: int | None = None, limit: int = 50
     ) -> list[Job]:
         await self.service.refresh_overdue()
-        return self.service.jobs(statuses=statuses, before=before, limit=limit)
+        return self.service.jobs(statuses=statuses, name=name, before=before, limit=limit)
 
     async def events(
         self, job_id: int, after: int = 0, *, kinds: Collection[str] | None = None

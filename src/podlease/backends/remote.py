@@ -186,13 +186,14 @@ class RemoteBackend:
         """Do nothing, since the server's reaper records what becomes of its jobs."""
 
     async def jobs(
-        self, *, statuses: Sequence[str] = (), before: int | None = None, limit: int = 50
+        self, *, statuses: Sequence[str] = (), name: str = "", before: int | None = None, limit: int = 50
     ) -> list[Job]:
         found: list[Job] = []
         while len(found) < limit:
             query = {"status": list(statuses), "before": before, "limit": min(limit - len(found), 1000)}
-            page = await self._server.get(TypeAdapter(JobPage), "/jobs", **query)
-            found += page.jobs
+            page = await self._server.get(TypeAdapter(JobPage), "/jobs", q=name or None, **query)
+            # A server of release 0.1.0 ignores `q`.
+            found += [job for job in page.jobs if name.strip().casefold() in job.name.casefold()]
             if (before := page.next_before) is None:
                 break
         return found

@@ -201,13 +201,23 @@ class JobService:
         return pod_access.with_end_of_wait(self._db, job)
 
     def jobs(
-        self, *, statuses: Sequence[str] = (), tier: str | None = None, before: int | None = None, limit: int
+        self,
+        *,
+        statuses: Sequence[str] = (),
+        tier: str | None = None,
+        name: str = "",
+        before: int | None = None,
+        limit: int,
     ) -> list[Job]:
-        """The jobs, newest first and without their artifacts. `before` is the previous page's last id."""
+        """The jobs, newest first and without their artifacts. `before` is the previous page's last id.
+
+        With `name`, they are those whose names hold that text, in any letter case.
+        """
         found = job_views(
             self._db,
             statuses=statuses,
             tier=tier,
+            name=name.strip(),
             before=before,
             limit=limit,
             owner_id=self.principal.only_owner,

@@ -24,6 +24,7 @@ def jobs(
     status: Annotated[
         list[str] | None, typer.Option(metavar="STATUS", help="Only jobs in this state.")
     ] = None,
+    name: Annotated[str, typer.Option(metavar="TEXT", help="Only jobs with this text in their name.")] = "",
     limit: Annotated[int, typer.Option(min=1, max=1000, help="How many to show.")] = 50,
     before: Annotated[
         int | None, typer.Option(metavar="ID", parser=job_number, help="Only earlier jobs.")
@@ -40,10 +41,12 @@ def jobs(
     statuses = [each.strip().lower() for each in status or ()]
     if unknown := set(statuses) - set(get_args(Status)):
         raise InputError(f"No job is ever {min(unknown)!r}. The states are {', '.join(get_args(Status))}.")
-    found = with_backend(lambda backend: backend.jobs(statuses=statuses, before=before, limit=limit))
+    found = with_backend(
+        lambda backend: backend.jobs(statuses=statuses, name=name, before=before, limit=limit)
+    )
     if as_json:
         return print_json([job.model_dump(mode="json") for job in found])
-    if not found and (statuses or before):
+    if not found and (statuses or name or before):
         return print("No job matches. `podlease jobs` alone lists the newest.")
     if not found:
         return print("No jobs yet. `podlease init` writes a job file to start from.")

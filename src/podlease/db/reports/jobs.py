@@ -1,5 +1,6 @@
 """Jobs as users see them, read from their rows."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -44,6 +45,7 @@ def job_views(
     *,
     statuses: Sequence[str] = (),
     tier: str | None = None,
+    name: str = "",
     before: int | None = None,
     limit: int = 50,
     owner_id: int | None = None,
@@ -56,6 +58,8 @@ def job_views(
         query = query.where(jobs.c.status.in_(statuses))
     if tier is not None:
         query = query.where(jobs.c.tier == tier)
+    if name:
+        query = query.where(jobs.c.name.regexp_match(_in_any_case(name)))
     if before is not None and before <= MAX_JOB_ID:
         query = query.where(jobs.c.id < max(before, 0))
     return _jobs(db, query)
@@ -125,6 +129,12 @@ def _jobs(db: Database, query: Select[Any], *, rosters: bool = False) -> list[Jo
             derived |= {"seconds_left": round(seconds, 1), "projected_usd": round(cost + to_come, 6)}
         views.append(Job.model_validate({"artifacts": [], **row, **derived}))
     return views
+
+
+def _in_any_case(text: str) -> str:
+    """A pattern for the text in any letter case. SQLite's own rules, and some of PostgreSQL's, know only ASCII."""
+    cases = ({form for form in (each, each.lower(), each.upper()) if len(form) == 1} for each in text)
+    return "".join(f"[{re.escape(''.join(sorted(forms)))}]" for forms in cases)
 
 
 def _time(seconds: float) -> datetime:

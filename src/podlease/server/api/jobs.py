@@ -16,6 +16,7 @@ from podlease.jobs.views import Artifact, Job, Status
 from podlease.parsing import fields
 from podlease.server.http.downloads import INERT, OCTETS, artifact_response
 from podlease.server.http.problems import documented, problem_of
+from podlease.server.http.zipping import ZIP, zip_response
 from podlease.server.state import Jobs, State
 from podlease.service.jobs import MAX_JOB_ID
 from podlease.service.schemas import JobPage
@@ -25,6 +26,12 @@ _LINES = "application/x-ndjson"
 _FILE: dict[str, Any] = {"content": {OCTETS: {"schema": {"type": "string", "format": "binary"}}}}
 
 JobId = Annotated[int, Path(examples=[1])]
+SearchText = Annotated[
+    str,
+    Query(
+        max_length=fields.MAX_LINE, description="Only jobs with this text in their name, in any letter case"
+    ),
+]
 Name = Annotated[str, Path(examples=["report.html"])]
 
 
@@ -57,11 +64,12 @@ def list_jobs(
     service: Jobs,
     status: Annotated[tuple[Status, ...], Query(description="Only jobs in one of these states")] = (),
     tier: Annotated[fields.Tier | None, Query()] = None,
+    q: SearchText = "",
     before: Annotated[int | None, Query(ge=1, le=MAX_JOB_ID, description="Only lower ids")] = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> JobPage:
     """The jobs, newest first. Pages go by id, so a job that arrives meanwhile shifts none of them."""
-    found = service.jobs(statuses=status, tier=tier, before=before, limit=limit + 1)
+    found = service.jobs(statuses=status, tier=tier, name=q, before=before, limit=limit + 1)
     return JobPage(jobs=found[:limit], next_before=found[limit - 1].id if len(found) > limit else None)
 
 
@@ -105,8 +113,18 @@ async def run_a_command(job_id: JobId, body: Command, service: Jobs) -> Response
 
 @router.get("/{job_id}/artifacts", responses=documented(404))
 def list_artifacts(job_id: JobId, service: Jobs) -> list[Artifact]:
-    """The job's files. There are none until it has ended."""
+    """The job's files. There are none until its work is over."""
     return service.job(job_id).artifacts
+
+
+@router.get(
+    "/{job_id}/artifacts.zip",
+    response_class=Response,
+    responses={200: {"content": {ZIP: _FILE["content"][OCTETS]}}, **documented(404, 409)},
+)
+async def download_all_artifacts(job_id: JobId, service: Jobs) -> Response:
+    """The job's files in their folders, as one zip of any size. The download breaks off if a file is damaged."""
+    return await zip_response(service, job_id)
 
 
 @router.get(

@@ -18,20 +18,23 @@ INERT = {"X-Content-Type-Options": "nosniff", "Content-Security-Policy": "sandbo
 OCTETS = "application/octet-stream"
 
 
-async def artifact_response(
-    request: Request, service: JobService, job_id: int, artifact: Artifact
-) -> Response:
-    """The file as an attachment, or the one range of it that the request asks for."""
-    name, tag = artifact.path.rpartition("/")[2], f'"{artifact.sha256}"'
+def attachment(name: str) -> dict[str, str]:
+    """The headers with which a browser saves an answer under this name."""
     fallback = re.sub(r"[^A-Za-z0-9._-]", "_", name)
     exact = quote(name, safe="", errors="replace")
-    headers = {
+    return {
         **INERT,
         "Content-Disposition": f"attachment; filename=\"{fallback}\"; filename*=UTF-8''{exact}",
-        "Accept-Ranges": "bytes",
         "Cache-Control": "private, no-cache",
-        "ETag": tag,
     }
+
+
+async def artifact_response(
+    request: Request, service: JobService, job_id: int, artifact: Artifact, name: str | None = None
+) -> Response:
+    """The file as an attachment, or the one range of it that the request asks for."""
+    tag = f'"{artifact.sha256}"'
+    headers = {**attachment(name or artifact.path.rpartition("/")[2]), "Accept-Ranges": "bytes", "ETag": tag}
     wanted = None
     if request.headers.get("If-Range", tag) == tag:
         wanted = _range(request.headers.get("Range", ""), artifact.size)
