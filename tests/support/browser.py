@@ -60,6 +60,7 @@ def open_browser(folder, *, scripts=True, dark=False):
 
 def _chromium(program, driver, folder, scripts, dark):
     options = webdriver.ChromeOptions()
+    options.accept_insecure_certs = True  # A test's proxy makes its own certificate.
     options.binary_location = program
     as_root = hasattr(os, "geteuid") and os.geteuid() == 0
     for flag in (*_CHROMIUM_FLAGS, f"--user-data-dir={folder / 'profile'}", *["--no-sandbox"] * as_root):
@@ -75,6 +76,7 @@ def _chromium(program, driver, folder, scripts, dark):
 
 def _firefox(folder, scripts, dark):
     options = webdriver.FirefoxOptions()
+    options.accept_insecure_certs = True
     env = {**os.environ, "HOME": str(folder), "MOZ_CRASHREPORTER_DISABLE": "1"}
     program, driver = shutil.which("firefox"), shutil.which("geckodriver")
     if not (program and driver):

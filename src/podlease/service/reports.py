@@ -1,16 +1,17 @@
 """The read-only part of the service: what the dashboard, the metrics and `podlease costs` show."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 
 from podlease.db.database import Database
 from podlease.db.reports import costs, pages, timeline, totals
 from podlease.db.reports.costs import By, Costs, Spend, day_of
 from podlease.db.reports.jobs import job_summary, pod_view
-from podlease.db.reports.pages import LogPage
 from podlease.db.reports.timeline import Stretch, by_phase
 from podlease.db.reports.totals import UnreleasedPod
-from podlease.jobs.views import Artifact, Job, MissingOutput, Pod
+from podlease.estimate.forecast import Estimate
+from podlease.jobs.views import Artifact, Event, Job, MissingOutput, Pod
+from podlease.market.offer import Offer
 from podlease.service.access import Principal, visible_job
 
 # The callers of the service take the reports' types from here, and import nothing of the database.
@@ -43,6 +44,23 @@ class Reports:
         job = visible_job(self._db, self._principal, job_id)
         return not job.ended and job.cancel_asked_at is not None
 
+    def work_is_over(self, job_id: int) -> bool:
+        """Whether the job's result is decided. It still has to release its pods before it ends."""
+        return visible_job(self._db, self._principal, job_id).result is not None
+
+    def estimate(self, job: Job) -> Estimate | None:
+        """What the job's forecast gave for its first pod, or for its group. None where its work is unknown."""
+        definition = self._db.jobs.definition(self._visible(job.id))
+        if definition.group is not None:
+            return definition.group.estimate
+        if definition.forecast is None or not job.pods:
+            return None
+        pod, params = job.pods[0], definition.params
+        offer = Offer(
+            job.provider, pod.gpu_type, pod.cloud, params.gpu.count, pod.price_per_hour, None, None, {}
+        )
+        return definition.forecast.estimate(offer, params.timeout, params.budget)
+
     def pod_timelines(self, job_id: int) -> Sequence[tuple[Pod, list[Stretch]]]:
         """Each of the job's pods, oldest first, with the phases of its life."""
         leases, now = self._db.leases.of_job(self._visible(job_id)), self._db.now()
@@ -50,8 +68,9 @@ class Reports:
         pods = [pod_view(lease, now) for lease in leases]
         return list(zip(pods, timeline.timelines(self._db, leases, now), strict=True))
 
-    def log_page(self, job_id: int, before: int | None) -> LogPage:
-        return pages.log_page(self._db, self._visible(job_id), before)
+    def log_events(self, job_id: int, beyond: int | None, *, backwards: bool) -> Iterator[Event]:
+        """The log's events after that number, or backwards those before it. They are read as they are taken."""
+        return pages.log_events(self._db, self._visible(job_id), beyond, backwards=backwards)
 
     def artifact_page(self, job_id: int, offset: int, limit: int) -> tuple[list[Artifact], int]:
         """Some of the job's artifacts, and how many it has."""

@@ -1,3 +1,6 @@
+import html
+import re
+
 import httpx
 import pytest
 from support.server import TOKEN, idle_server
@@ -30,6 +33,18 @@ def front(tmp_path, clock):
 @pytest.fixture
 def db(front):
     return front.db
+
+
+@pytest.fixture
+def words(front):
+    """A page as its reader sees it."""
+
+    def read(path, status=200):
+        answer = front.http.get(path)
+        assert (answer.status_code, answer.headers["Content-Type"]) == (status, "text/html; charset=utf-8")
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", answer.text)).split())
+
+    return read
 
 
 @pytest.fixture

@@ -2,24 +2,13 @@ import html
 import re
 
 import pytest
-from sqlalchemy import event
 from support.stored_jobs import HOUR, MIDNIGHT, add_events, add_job, add_pod, log, phase
 
-from podlease.db.reports.pages import log_page
+from podlease.jobs.views import Artifact
+from podlease.lifecycle.sql_ledger import SqlLedger
 from podlease.market import properties
 from podlease.server.http.cache import AdaptiveCache
-
-
-@pytest.fixture
-def words(front):
-    """A page as its reader sees it."""
-
-    def read(path, status=200):
-        answer = front.http.get(path)
-        assert (answer.status_code, answer.headers["Content-Type"]) == (status, "text/html; charset=utf-8")
-        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", answer.text)).split())
-
-    return read
+from podlease.shared.messages import Result
 
 
 def walk(front, path, relation):
@@ -30,7 +19,7 @@ def walk(front, path, relation):
         path = found and html.unescape(found[1])
 
 
-def test_the_first_line_says_whether_anything_is_billing(words, db, clock):
+def test_the_first_line_says_whether_anything_is_billing(front, words, db, clock):
     job = add_job(db, status="running")
     add_pod(db, job, MIDNIGHT, MIDNIGHT + HOUR)
     add_pod(db, job, clock.now, price=0)
@@ -42,8 +31,13 @@ def test_the_first_line_says_whether_anything_is_billing(words, db, clock):
     assert page.startswith("2 pods billing $2.86 an hour") and "2 pods billing" in words("/jobs/1")
     assert "Ends in 2h00m at the latest Heard 4s ago. Deletes itself if left idle for 10m00s." in page
 
-    add_pod(db, job, clock.now, price=1, state="releasing")
+    lease = add_pod(db, job, clock.now, price=1, heard_at=clock.now)
+    SqlLedger(db, job).releasing(db.leases.named([lease])[0], "completed")
+    for path in ("/", "/jobs/1"):
+        assert "Being deleted" in words(path) and "alarm" not in front.http.get(path).text
+    clock.now += 45
     page = words("/")
+    assert "Deletion not confirmed for 45s" in page
     assert page.startswith("1 pod not confirmed deleted") and "Up to $3.86 an hour" in page
     assert "delete it in the provider’s console" in page
 
@@ -57,6 +51,49 @@ def test_whatever_an_ended_job_still_holds_raises_the_alarm(words, db, lease):
     add_pod(db, add_job(db, status="failed", ended_at=MIDNIGHT + 9), MIDNIGHT, **lease)
     assert words("/").startswith("1 pod not confirmed deleted")
     assert "It may still be billing" in (page := words("/jobs/1")) and "Cost so far" in page
+
+
+def test_a_job_that_only_waits_for_its_pods_deletion_lists_its_files_and_has_no_cancel(front, words, db):
+    job = add_job(db, status="collecting")
+    add_pod(db, job, MIDNIGHT, state="releasing")
+    assert "Cancel job 1" in words("/jobs/1")
+
+    db.jobs.decide(job, 0, Result())
+    db.jobs.list_early(job, 0, [Artifact(path="a/out.txt", size=1, sha256="0" * 64)], "prefix/")
+
+    page = words("/jobs/1")
+    assert "Cancel" not in page and "The work is over" in page and "a/out.txt" in page
+    assert "deleting its pod" in words("/")
+
+
+def test_a_search_by_name_works_with_the_tabs_and_the_paging(front, words, db):
+    for number in range(1, 121):
+        add_job(
+            db,
+            f"Éval 5%_&{number}" if number % 2 else f"éval 50x&{number}",
+            status="failed" if number % 4 == 1 else "running",
+        )
+
+    first = front.http.get("/", params={"q": " éVAL 5%_& "}).text
+    failed = html.unescape(re.search(r'href="([^"]*)">Failed', first)[1])
+
+    pages = [re.findall(r'href="/jobs/(\d+)"', page) for page in walk(front, failed, "next")]
+    assert [int(job) for page in pages for job in page] == [*range(117, 0, -4)] and len(pages) == 2
+    assert "No failed job has “ 50x ” in its name" in words("/?show=failed&q=50x")
+
+
+def test_files_of_one_name_are_saved_apart_and_the_hint_names_this_server(front, words, db):
+    front.complete(add_job(db), {"a/metrics.json": b"1", "b/c/metrics.json": b"2"})
+    saved = [front.http.get(f"/jobs/1/artifacts/{n}").headers["Content-Disposition"] for n in (1, 2)]
+    assert [each.split('"')[1] for each in saved] == ["a_metrics.json", "b_c_metrics.json"]
+    assert f"PODLEASE_URL={front.url} podlease fetch 1" in words("/jobs/1")
+
+
+def test_a_browser_gets_a_page_at_any_address_and_a_program_a_problem(front, words):
+    assert "No jobs yet" in words("/jobs") and "logged in as administrator" in words("/logout")
+    for path, kind in (("/nowhere", "text/html"), ("/jobs/1/cancel", "text/html"), ("/api/x", "application")):
+        assert front.http.get(path, headers={"Accept": "text/html"}).headers["Content-Type"].startswith(kind)
+    assert front.http.get("/nowhere").json()["status"] == 404
 
 
 def test_a_jobs_page_names_the_outputs_that_did_not_come_home(words, db):
@@ -111,23 +148,6 @@ def test_paging_reaches_every_job_line_and_artifact_once(front, db):
     assert [n for page in reversed(pages) for n in page] == [*range(700)] and len(pages) > 3
     assert found(r"a/(\d+)\.txt", "/jobs/2", "next") == [[*range(1, 51)], [*range(51, 101)], [101]]
     assert front.http.get("/jobs/2/artifacts/101").text == "101"
-
-
-def test_the_work_for_a_logs_tail_does_not_grow_with_the_log(db):
-    def steps(lines):
-        job, counted = add_job(db), []
-        noise = (MIDNIGHT, "snapshot", {})
-        add_events(db, job, add_pod(db, job, MIDNIGHT), *[log(MIDNIGHT, "x\n")] * lines, *[noise] * lines)
-
-        def count(connection, *_):
-            connection.set_progress_handler(lambda: counted.append(1), 100)
-
-        event.listen(db.connections.engine, "checkout", count)
-        assert len(log_page(db, job).events) == 300
-        event.remove(db.connections.engine, "checkout", count)
-        return len(counted)
-
-    assert 0 < steps(4000) <= 1.1 * steps(400)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
-"""A page of a job's log or of its artifacts, read without reading the rest."""
+"""A part of a job's log or of its artifacts, read without reading the rest."""
 
+import heapq
 import json
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 from sqlalchemy import Column, Text, cast, func, select
@@ -11,40 +12,27 @@ from podlease.db.schema import events, jobs
 from podlease.jobs.log_text import LOG_KINDS
 from podlease.jobs.views import Artifact, Event, MissingOutput
 
-_LOG_EVENTS = 300
-_LOG_CHARS = 32_000
+_LARGEST_BATCH = 128
 
 
-@dataclass(frozen=True)
-class LogPage:
-    """One page of a job's log."""
+def log_events(db: Database, job_id: int, beyond: int | None, *, backwards: bool) -> Iterator[Event]:
+    """The log's events after that number, or backwards those before it. They are read as they are taken."""
 
-    events: list[Event]
-    # The `before` of the previous page, if there is one.
-    earlier: int | None
-
-
-def log_page(db: Database, job_id: int, before: int | None = None) -> LogPage:
-    """The last whole events before that number, or else the log's tail. Oldest first."""
-    numbers: list[int] = []
-    found: list[Event] = []
-    with db.connections.read() as connection:
-        for kind in LOG_KINDS:  # one at a time, so that the index gives the order too
-            query = select(events.c.number).filter_by(job_id=job_id, kind=kind)
-            if before is not None:
-                query = query.where(events.c.number < before)
-            numbers += connection.scalars(query.order_by(events.c.number.desc()).limit(_LOG_EVENTS + 1))
-        numbers.sort(reverse=True)
-        chars = 0
-        while chars < _LOG_CHARS and len(found) < min(len(numbers), _LOG_EVENTS):
+    def of_kind(kind: str) -> Iterator[Event]:  # One kind at a time, so that the index gives the order too.
+        number, last, size = events.c.number, beyond, 2
+        query = select(events).filter_by(job_id=job_id, kind=kind)
+        query = query.order_by(number.desc() if backwards else number)
+        while True:
+            rest = query if last is None else query.where(number < last if backwards else number > last)
+            with db.connections.read() as connection:
+                rows = connection.execute(rest.limit(size)).all()
+            yield from (Event.model_validate(row, from_attributes=True) for row in rows)
+            if len(rows) < size:
+                return
             # An event may hold one line or a thousand. Doubling reads few more than are wanted.
-            wanted = numbers[len(found) : min(2 * len(found) + 1, _LOG_EVENTS)]
-            batch = select(events).where(events.c.job_id == job_id, events.c.number.in_(wanted))
-            for row in connection.execute(batch.order_by(events.c.number.desc())).all():
-                if chars < _LOG_CHARS:
-                    found.append(Event.model_validate(row, from_attributes=True))
-                    chars += len(row.data["text"])
-    return LogPage(found[::-1], found[-1].number if len(found) < len(numbers) else None)
+            last, size = rows[-1].number, min(2 * size, _LARGEST_BATCH)
+
+    return heapq.merge(*map(of_kind, LOG_KINDS), key=lambda event: event.number, reverse=backwards)
 
 
 def artifact_page(db: Database, job_id: int, offset: int, limit: int) -> tuple[list[Artifact], int]:

@@ -1,16 +1,19 @@
 """What each page shows, gathered from the service. No page reads much more than it shows."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any
 
-from podlease.jobs.views import Pod
+from podlease.jobs.views import Job, Pod
+from podlease.server.dashboard.billing import Billing
 from podlease.server.dashboard.hardware import Comparison, compare
+from podlease.server.dashboard.log import MOST_COUNTED_LINES, JobLog, LogPage, Row
 from podlease.server.http.cache import AdaptiveCache
 from podlease.service.access import Principal
 from podlease.service.jobs import JobService
 from podlease.service.reports import Costs, Reports, Stretch, UnreleasedPod, by_phase
-from podlease.shared.reasons import SWAP_REASONS
+from podlease.shared.reasons import SWAP_REASONS, Reason
 
 JOBS_A_PAGE = 25
 ARTIFACTS_A_PAGE = 50
@@ -22,31 +25,31 @@ FILTERS = {
     "failed": ("failed",),
     "cancelled": ("cancelled",),
 }
+# For a job that failed with one of these reasons, this source of its log may tell why.
+_ERROR_SOURCES: dict[str | None, str] = {Reason.ENGINE_FAILED: "engine", Reason.SETUP_FAILED: "setup"}
+_KEPT_ERRORS = 256
 
 
 @dataclass(frozen=True)
-class Billing:
-    """The answer to "is anything billing right now?"."""
+class LogChoice:
+    """Which part of a job's log a page is asked to show. With nothing chosen, it shows the tail."""
 
-    unreleased: list[UnreleasedPod]
-
-    @property
-    def paid(self) -> list[UnreleasedPod]:
-        return [each for each in self.unreleased if each.pod.price_per_hour]
-
-    @property
-    def unconfirmed(self) -> list[UnreleasedPod]:
-        return [each for each in self.paid if each.pod.state == "unconfirmed" or each.job_ended]
+    before: int | None = None
+    start: int | None = None
+    # This line of the event `start` is marked, and the page begins a little before it.
+    line: int | None = None
+    find: str = ""
 
     @property
-    def per_hour(self) -> float:
-        return sum(each.pod.price_per_hour for each in self.unreleased)
+    def is_tail(self) -> bool:
+        return not (self.before or self.start or self.find)
 
-    @property
-    def severity(self) -> str:
-        if self.unconfirmed:
-            return "alarm"
-        return "billing" if self.paid else "calm"
+    def read(self, log: JobLog) -> LogPage:
+        if self.find:
+            return log.search(self.find, self.before)
+        if self.start:
+            return log.page_from(self.start, with_lead=self.line is not None)
+        return log.page_before(self.before)
 
 
 @dataclass(frozen=True)
@@ -66,19 +69,22 @@ class Pages:
 
     def __init__(self) -> None:
         self._spend: dict[Principal, AdaptiveCache[Costs]] = {}
+        # To find an error may take seconds, an open page asks again and again, and an ended job's log stays.
+        self._errors: dict[int, Row | None] = {}
 
-    def overview(self, service: JobService, show: str, before: int | None) -> dict[str, Any]:
-        jobs = service.jobs(statuses=FILTERS[show], before=before, limit=JOBS_A_PAGE + 1)
+    def overview(self, service: JobService, show: str, name: str, before: int | None) -> dict[str, Any]:
+        jobs = service.jobs(statuses=FILTERS[show], name=name, before=before, limit=JOBS_A_PAGE + 1)
         if service.principal not in self._spend:
             self._spend[service.principal] = AdaptiveCache(lambda: _recent_spend(service.reports))
         spend = self._spend[service.principal]()
         by_day = {date.fromisoformat(str(row.key)): row for row in spend.rows}
         days = [spend.since + timedelta(days=ahead) for ahead in range(SPEND_DAYS)]
         return {
-            "billing": Billing(service.reports.unreleased_pods()),
+            "billing": _billing(service.reports),
             "jobs": jobs[:JOBS_A_PAGE],
             "older": jobs[JOBS_A_PAGE - 1].id if len(jobs) > JOBS_A_PAGE else None,
             "show": show,
+            "name": name,
             "filters": FILTERS,
             "before": before,
             "spend": spend,
@@ -86,10 +92,13 @@ class Pages:
             "dearest_day": max((row.total_usd for row in spend.rows), default=0),
         }
 
-    def job(
-        self, reports: Reports, job_id: int, log_before: int | None, artifacts_from: int
-    ) -> dict[str, Any]:
-        job, billing = reports.job_summary(job_id), Billing(reports.unreleased_pods())
+    def job(self, service: JobService, job_id: int, choice: LogChoice, artifacts_from: int) -> dict[str, Any]:
+        reports = service.reports
+        job, billing, log = reports.job_summary(job_id), _billing(reports), JobLog(reports, job_id)
+        if (
+            job.engine == "endpoint" or job.status == "running"
+        ):  # Only the service knows its address and its end.
+            job = service.job(job_id)
         unreleased = {each.lease.id: each for each in billing.unreleased}
         timelines = reports.pod_timelines(job_id)
         pods = [
@@ -110,11 +119,16 @@ class Pages:
             "billing": billing,
             "job": job,
             "cancelling": reports.is_cancelling(job_id),
+            "work_is_over": reports.work_is_over(job_id),
+            "estimate": reports.estimate(job),
+            "member_counts": Counter(member.status for member in job.roster),
+            "error": self._error(job, log),
             "pods": pods,
             "began": min((each.start for each in stretches), default=0),
             "ended": max((each.end for each in stretches), default=0),
-            "log": reports.log_page(job_id, log_before),
-            "log_before": log_before,
+            "log": choice.read(log),
+            "choice": choice,
+            "most_counted_lines": MOST_COUNTED_LINES,
             "artifacts": artifacts,
             "missing": missing,
             "missing_count": missing_count,
@@ -122,6 +136,21 @@ class Pages:
             "artifacts_from": artifacts_from,
             "artifacts_a_page": ARTIFACTS_A_PAGE,
         }
+
+    def _error(self, job: Job, log: JobLog) -> Row | None:
+        """The error in a failed job's log, unless the job's own message shows all of it."""
+        if job.reason not in _ERROR_SOURCES or job.members:
+            return None
+        errors = self._errors  # Other threads use it too, so it is replaced and never emptied.
+        if job.id not in errors:
+            errors[job.id] = log.last_error(_ERROR_SOURCES[job.reason])
+            self._errors = errors if len(errors) < _KEPT_ERRORS else {}
+        error = errors[job.id]
+        return None if error is None or all(line in (job.message or "") for line in error.lines) else error
+
+
+def _billing(reports: Reports) -> Billing:
+    return Billing(reports.unreleased_pods(), reports.now())
 
 
 def _recent_spend(reports: Reports) -> Costs:

@@ -1,12 +1,14 @@
 """Templates, and the headers that every page goes out with. All that a template prints is escaped."""
 
+import shlex
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import urlencode
 
 import jinja2
 from fastapi import Response
 
-from podlease.jobs.log_text import strip_escapes
+from podlease.server.dashboard.log import as_on_a_terminal
 from podlease.shared import formatting
 from podlease.shared.messages import VERSION
 
@@ -34,10 +36,10 @@ PHASE_NAMES = {
 }
 
 
-def as_on_a_terminal(text: str) -> str:
-    """The text without colour codes, and with only the last state of a line that redraws itself."""
-    lines = strip_escapes(text).removesuffix("\n").split("\n")
-    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+def _address(path: str, anchor: str, **query: object) -> str:
+    """The address of a place on a page. Values that are empty are left out of its query."""
+    given = urlencode({name: value for name, value in query.items() if value})
+    return f"{path}?{given}#{anchor}" if given else f"{path}#{anchor}"
 
 
 def _moment(at: datetime | float, pattern: str = "%Y-%m-%d %H:%M") -> str:
@@ -62,7 +64,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_templates.globals.update(phase_names=PHASE_NAMES, static=STATIC)
+_templates.globals.update(phase_names=PHASE_NAMES, static=STATIC, address=_address)
 _templates.filters.update(
     dollars=formatting.dollars,
     duration=lambda seconds: formatting.duration(max(0, seconds)),
@@ -72,6 +74,7 @@ _templates.filters.update(
     counted=_count,
     parameters=formatting.parameters_text,
     terminal=as_on_a_terminal,
+    shell=shlex.quote,
 )
 
 

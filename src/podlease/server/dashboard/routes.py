@@ -1,30 +1,35 @@
 """The dashboard's routes, and who may use them."""
 
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from http import HTTPStatus
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import APIRouter, Depends, FastAPI, Form, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException as RoutingError
 from starlette.staticfiles import StaticFiles
 
 from podlease.errors import NotFoundError, PodleaseError
 from podlease.jobs.views import Artifact
 from podlease.server.api.events import log_response
+from podlease.server.api.jobs import SearchText
 from podlease.server.auth import authenticate
-from podlease.server.dashboard.pages import Pages
+from podlease.server.dashboard.pages import LogChoice, Pages
 from podlease.server.dashboard.rendering import STATIC, render
 from podlease.server.dashboard.sessions import Sessions, from_elsewhere
 from podlease.server.http.downloads import artifact_response
 from podlease.server.http.problems import problem_of
+from podlease.server.http.zipping import zip_response
 from podlease.server.state import Jobs, ServerState
 from podlease.service.jobs import MAX_JOB_ID
 
-_OWN_PAGE = re.compile(r"/(jobs/[0-9]+)?(\?[\w=&]*)?", re.ASCII)
+_OWN_PAGE = re.compile(r"/(jobs/[0-9]+)?(\?[\w=&%+.*~-]*)?", re.ASCII)
+_API_PATHS = ("/api/", "/v1/")
+_LONGEST_NAME = 200
 _STALE_FORM = "This form came from another site or an earlier login. Go back, reload the page and try again."
 
 Number = Annotated[int | None, Query(ge=1, le=MAX_JOB_ID)]
@@ -78,7 +83,8 @@ def mount(app: FastAPI, state: ServerState) -> None:
             raise HTTPException(403, _STALE_FORM)
 
     def page(request: Request, template: str, values: dict[str, Any]) -> Response:
-        return render(template, form_key=sessions.form_key(request), now=now(), **values)
+        visit = {"principal": request.state.principal, "server_url": str(request.base_url).rstrip("/")}
+        return render(template, form_key=sessions.form_key(request), now=now(), **visit, **values)
 
     public = APIRouter(route_class=_PageRoute, include_in_schema=False)
     private = APIRouter(route_class=_PageRoute, include_in_schema=False, dependencies=[Depends(logged_in)])
@@ -94,6 +100,10 @@ def mount(app: FastAPI, state: ServerState) -> None:
         response = RedirectResponse(_own_page(then), 303)
         return response if await sessions.begin(request, response, token) else _login_page(then, wrong=True)
 
+    @private.get("/logout")
+    async def logout_form(request: Request) -> Response:
+        return page(request, "logout.html", {})
+
     @private.post("/logout")
     async def logout(request: Request, key: Field = "") -> Response:
         if from_elsewhere(request) or not (sessions.gave_form(key) or request.state.has_token):
@@ -103,22 +113,29 @@ def mount(app: FastAPI, state: ServerState) -> None:
         return response
 
     @private.get("/")
+    @private.get("/jobs")
     def overview(
         request: Request,
         service: Jobs,
         show: Literal["all", "active", "completed", "failed", "cancelled"] = "all",
+        q: SearchText = "",
         before: Number = None,
     ) -> Response:
-        return page(request, "overview.html", pages.overview(service, show, before))
+        return page(request, "overview.html", pages.overview(service, show, q.strip(), before))
 
     @private.get("/jobs/{job_id}")
     def job(
-        request: Request, service: Jobs, job_id: int, log: Number = None, artifacts: Number = None
+        request: Request,
+        service: Jobs,
+        job_id: int,
+        log: Number = None,
+        log_from: Number = None,
+        line: Number = None,
+        find: SearchText = "",
+        artifacts: Number = None,
     ) -> Response:
-        shown = pages.job(service.reports, job_id, log, (artifacts or 1) - 1)
-        if shown["job"].engine == "endpoint":  # Only the service knows its address and its end.
-            shown["job"] = service.job(job_id)
-        return page(request, "job.html", shown)
+        choice = LogChoice(before=log, start=log_from, line=line, find=find.strip())
+        return page(request, "job.html", pages.job(service, job_id, choice, (artifacts or 1) - 1))
 
     @private.post("/jobs/{job_id}/cancel", dependencies=[Depends(own_form)])
     async def cancel(service: Jobs, job_id: int) -> Response:
@@ -133,6 +150,10 @@ def mount(app: FastAPI, state: ServerState) -> None:
         response.headers["Cache-Control"] = "no-store"
         return response
 
+    @private.get("/jobs/{job_id}/artifacts.zip")
+    async def all_artifacts(service: Jobs, job_id: int) -> Response:
+        return await zip_response(service, job_id)
+
     # Artifacts go by number, so that no name that a pod chose is ever part of an address.
     @private.get("/jobs/{job_id}/artifacts/{number}")
     async def artifact(request: Request, service: Jobs, job_id: int, number: int) -> Response:
@@ -142,11 +163,26 @@ def mount(app: FastAPI, state: ServerState) -> None:
 
         if not (found := await run_in_threadpool(find)):
             raise NotFoundError(f"Job {job_id} has no artifact {number}.")
-        return await artifact_response(request, service, job_id, found[0])
+        # A browser saves no folders, so they go into the name, where they tell files of one name apart.
+        name = found[0].path.replace("/", "_")[-_LONGEST_NAME:]
+        return await artifact_response(request, service, job_id, found[0], name)
 
     app.include_router(public)
     app.include_router(private)
     app.mount(STATIC, StaticFiles(packages=[(__package__, "static")]))
+    _tell_browsers_with_pages(app)
+
+
+def _tell_browsers_with_pages(app: FastAPI) -> None:
+    """Answer a browser with a page, where it asks for an address outside the API that has none."""
+    as_problem = app.exception_handlers[RoutingError]
+
+    @app.exception_handler(RoutingError)
+    async def no_page(request: Request, error: RoutingError) -> Response:
+        is_browser = "text/html" in request.headers.get("Accept", "")
+        if is_browser and error.status_code in (404, 405) and not request.url.path.startswith(_API_PATHS):
+            return _error_page(error.status_code, "There is no page at this address.")
+        return await cast("Awaitable[Response]", as_problem(request, error))
 
 
 def _own_page(address: str) -> str:
