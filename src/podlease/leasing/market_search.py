@@ -82,10 +82,10 @@ async def _ask_all(providers: Sequence[Provider], demand: Demand, countries: Seq
 
 
 async def offers_of(
-    providers: Iterable[Provider], count: int, countries: Sequence[str], note: Callable[[str], None]
+    providers: Iterable[Provider], demand: Demand, countries: Sequence[str], note: Callable[[str], None]
 ) -> list[Offer]:
-    """The market's offers with that many GPUs. `note` is told of each provider that is left out."""
-    market = await search_market(providers, Demand(count=count), countries)
+    """The market's offers for a demand. `note` is told of each provider that is left out."""
+    market = await search_market(providers, demand, countries)
     for each in market.notes:
         note(each)
     return market.offers

@@ -303,7 +303,7 @@ class JobService:
         """What the providers have for rent, by price, with no job in mind."""
         demand = open_demand(where, count)
         providers = self._context.providers_named(provider).values()
-        return rank(await offers_of(providers, count, countries, log.warning), demand)
+        return rank(await offers_of(providers, demand, countries, log.warning), demand)
 
     def tier_models(self) -> dict[str, str]:
         """Each tier's model, which any user may know, since their own jobs show it."""
