@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from podlease.db.columns import Text
 
-HEAD = "0010"
+HEAD = "0011"
 
 metadata = MetaData()
 
@@ -130,6 +130,7 @@ leases = Table(
     Column("provider", Text),
     Column("account", Text),
     Column("share_usd", Double),
+    Column("given_up_at", Double),
     Index("leases_by_job", "job_id"),
     Index("leases_by_state", "state"),
     Index("leases_by_time", "asked_at"),

@@ -68,6 +68,8 @@ class Lease:
     run_at: float | None = None
     run_seconds: float = 0.0
 
+    # When the pod was given up. Release 0.1.0 did not record it.
+    given_up_at: float | None = None
     # The latest time until which the pod can have billed.
     ended_at: float | None = None
     end_reason: str | None = None
@@ -147,10 +149,17 @@ class Lease:
 
     # The changes of state.
 
-    def give_up(self, reason: str, message: str | None = None, *, gpu_type_at_fault: bool = False) -> None:
+    def give_up(
+        self,
+        reason: str,
+        message: str | None = None,
+        *,
+        gpu_type_at_fault: bool = False,
+        at: float | None = None,
+    ) -> None:
         """From `open` to `releasing`: the pod gets no more work. The first reason that is given stands."""
         if self.state == "open":
-            self.state, self.end_reason = "releasing", reason
+            self.state, self.end_reason, self.given_up_at = "releasing", reason, at
         if message and self.end_message is None and self.end_reason in (None, reason):
             self.end_message, self.gpu_type_at_fault = message, gpu_type_at_fault
 

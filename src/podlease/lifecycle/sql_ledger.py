@@ -87,7 +87,7 @@ class SqlLedger:
     ) -> None:
         def give_up(stored: Lease) -> None:
             stored.learn_from(lease)
-            stored.give_up(reason, message, gpu_type_at_fault=gpu_type_at_fault)
+            stored.give_up(reason, message, gpu_type_at_fault=gpu_type_at_fault, at=self._db.now())
 
         self._db.leases.change(self._job_id, self.fence or None, lease.id, give_up)
 

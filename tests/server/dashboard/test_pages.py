@@ -31,7 +31,7 @@ def test_the_first_line_says_whether_anything_is_billing(front, words, db, clock
     assert page.startswith("2 pods billing $2.86 an hour") and "2 pods billing" in words("/jobs/1")
     assert "Ends in 2h00m at the latest Heard 4s ago. Deletes itself if left idle for 10m00s." in page
 
-    lease = add_pod(db, job, clock.now, price=1, heard_at=clock.now)
+    lease = add_pod(db, job, clock.now, price=1)
     SqlLedger(db, job).releasing(db.leases.named([lease])[0], "completed")
     for path in ("/", "/jobs/1"):
         assert "Being deleted" in words(path) and "alarm" not in front.http.get(path).text

@@ -40,4 +40,4 @@ class Billing:
             return True
         if lease.state == "open":
             return self.now > lease.deadline
-        return lease.heard_at is None or self.now > lease.heard_at + LATE_DELETION_SECONDS
+        return lease.given_up_at is None or self.now > lease.given_up_at + LATE_DELETION_SECONDS
