@@ -4,8 +4,8 @@ from podlease.errors import InputError
 from podlease.parsing.locations import Location, parse_prefixes
 from podlease.settings import Settings
 
-# podlease keeps jobs' files, a server's uploads and the mirror under these prefixes of its bucket.
-_OWN_PREFIXES = ("jobs", "uploads", "models/hf-cache")
+# podlease keeps jobs' files, uploads, the Batch API's files and the mirror under these prefixes of its bucket.
+_OWN_PREFIXES = ("jobs", "uploads", "files", "models/hf-cache")
 
 
 def check_access(location: Location, settings: Settings, *, on_server: bool, writing: bool) -> None:
