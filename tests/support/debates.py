@@ -5,6 +5,7 @@ import csv
 import json
 import os
 import sys
+from html.parser import HTMLParser
 
 from support.standin_model import schema_of
 
@@ -19,6 +20,24 @@ def is_turn(body):
     return "stance" in (schema_of(body) or {}).get("properties", {})
 
 
+class Page(HTMLParser):
+    """A report, as its elements and its text."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.elements.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def values(self, attribute):
+        return [found[attribute] for _, found in self.elements if attribute in found]
+
+
 class Workspace:
     """The folder that an engine starts in, with its output and checkpoint folders."""
 
@@ -30,6 +49,13 @@ class Workspace:
 
     def set_document(self, text):
         (self.folder / ".podlease/document.txt").write_text(text, encoding="utf-8")
+
+    def set_people(self, people):
+        """Each is a name, or the fields in which a persona differs from a plain one."""
+        plain = {"age": 40, "role": "Cook", "concern": "", "angle": ""}
+        listed = [{"name": each} if isinstance(each, str) else each for each in people]
+        panel = [plain | {"id": number} | each for number, each in enumerate(listed, 1)]
+        (self.folder / ".podlease/personas.json").write_text(json.dumps(panel))
 
     async def run(self, model, **config):
         before = os.getcwd()  # noqa: PTH109
@@ -52,17 +78,23 @@ class Workspace:
     def text(self, name):
         return (self.output / name).read_text(encoding="utf-8-sig")
 
+    def json(self, name):
+        return json.loads(self.text(name))
+
+    def lines(self, name):
+        return [json.loads(line) for line in self.text(name).splitlines()]
+
     @property
     def summary(self):
-        return json.loads(self.text("summary.json"))
+        return self.json("summary.json")
 
     @property
     def personas(self):
-        return json.loads(self.text("personas.json"))
+        return self.json("personas.json")
 
     @property
     def posts(self):
-        return [json.loads(line) for line in self.text("posts.jsonl").splitlines()]
+        return self.lines("posts.jsonl")
 
     @property
     def stances(self):

@@ -154,6 +154,16 @@ class Groups:
             for turn, member in enumerate(chosen, last + 1):
                 connection.execute(update(members).filter_by(job_id=member.id, turn=None).values(turn=turn))
 
+    def start_from(self, parent: int, epoch: int, waiting: Collection[int], prefix: str) -> None:
+        """Have members that wait for their turn start from the snapshot under this prefix."""
+        with self._connections.write() as connection:
+            query = select(jobs.c.id, jobs.c.definition).where(jobs.c.id.in_(waiting))
+            for job_id, definition in connection.execute(query).all():
+                connection.execute(
+                    UPDATE_JOB, {"job": job_id, "definition": {**definition, "resume": prefix}}
+                )
+            check_driver(connection, parent, epoch)
+
     def relay(self, parent: int, epoch: int, new: Sequence[NewEvent], cursors: Mapping[int, int]) -> None:
         """Add events to the parent's, and record up to which number each member's have been passed on."""
         with self._connections.write_as_driver(parent, epoch) as connection:

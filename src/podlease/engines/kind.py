@@ -61,6 +61,8 @@ class EngineKind(Generic[SectionT]):
     checkpoints: ClassVar[bool] = True
     # These are the paths that `prepare_inputs` gives. An upload may have no others in the input folder.
     input_paths: ClassVar[tuple[str, ...]] = ()
+    # This key of the engine's section names the files that may lie at locations.
+    input_key: ClassVar[str] = "input"
     # Whether the config is packed with the input, so that changing it changes the input's digest too.
     config_in_inputs: ClassVar[bool] = False
     # A resumed job may change these keys of the config without its checkpoint meaning something else.
@@ -87,12 +89,16 @@ class EngineKind(Generic[SectionT]):
         """What the model server gets ahead of the job's `vllm_args`, which can undo it."""
         return []
 
-    def watchdog_defaults(self, tier: str) -> dict[str, float]:
-        """The engine's own defaults for the job's `watchdogs`."""
+    def watchdog_defaults(self, tier: str, config: Mapping[str, Any] | None = None) -> dict[str, float]:
+        """The engine's own defaults for the job's `watchdogs`. With its `config`, they suit the job's size."""
         return {}
 
     def prepare_inputs(self, section: SectionT, source: InputSource, scratch: Path) -> PreparedInputs:
         """Checks the engine's input and converts it for the program. `scratch` lasts until it is packed."""
+        return PreparedInputs()
+
+    def prepare_local_inputs(self, section: SectionT, source: InputSource) -> PreparedInputs:
+        """What a client can prepare while the files of `input_key` are left for its server to fetch."""
         return PreparedInputs()
 
     def sample_inputs(self, section: SectionT, files: Mapping[str, Member]) -> InputSample | None:

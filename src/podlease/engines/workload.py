@@ -27,6 +27,9 @@ class InputSample(BaseModel):
         None, description="The mean of the requests' limits, if all have one"
     )
     texts: list[Annotated[str, Field(max_length=SAMPLE_CHARACTERS)]] = Field([], max_length=SAMPLE_TEXTS)
+    row_bytes: _Amount = Field(
+        0, description="What a row adds to a prompt, where `prompt_bytes` is all shared"
+    )
     better_first: str | None = Field(None, max_length=200, description="A column to start the template with")
     better_cached_share: _Share = Field(0, description="What `cached_share` would then be")
     request_sizes: list[Annotated[list[_Count], Field(min_length=3, max_length=3)]] = Field(

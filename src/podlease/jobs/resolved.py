@@ -101,6 +101,7 @@ def resolve(spec: JobSpec, routing: ModelRouting, *, cap_timeout: bool = False) 
     tier = routing.tier
     model, revision, vllm_args = _model(spec, routing)
     timeout = _given(spec.timeout, tiers.TIER_TIMEOUTS[tier])
+    config = spec.engine_kind.config(spec.engine_section, routing.model_dump())
     return SimParams(
         name=spec.name or spec.engine,
         tier=tier,
@@ -124,13 +125,13 @@ def resolve(spec: JobSpec, routing: ModelRouting, *, cap_timeout: bool = False) 
         hold=_given(spec.hold, spec.engine_kind.hold_seconds or tiers.HOLD_S),
         hold_set=spec.hold is not None,
         debug=spec.debug,
-        watchdogs=_watchdog_limits(spec, tier),
+        watchdogs=_watchdog_limits(spec, tier, config),
         env=spec.env,
         secrets=list(dict.fromkeys(spec.secrets)),
         setup=spec.setup,
         engine=spec.engine,
         command=spec.run,
-        engine_config=spec.engine_kind.config(spec.engine_section, routing.model_dump()),
+        engine_config=config,
     )
 
 
@@ -149,12 +150,12 @@ def _model(spec: JobSpec, routing: ModelRouting) -> tuple[str | None, str | None
     return model, revision or None, with_tensor_parallel_size(words, spec.gpu.count)
 
 
-def _watchdog_limits(spec: JobSpec, tier: str) -> WatchdogLimits:
+def _watchdog_limits(spec: JobSpec, tier: str, config: dict[str, Any]) -> WatchdogLimits:
     stuck = _given(spec.watchdogs.stuck, tiers.TIER_STUCK_THRESHOLD_S[tier])
     defaults = {
         "stuck": stuck,
         # A pod must not end itself during a silence that the stuck watchdog would still allow.
         "lease": max(tiers.LEASE_S, stuck),
-        **spec.engine_kind.watchdog_defaults(tier),
+        **spec.engine_kind.watchdog_defaults(tier, config),
     }
     return WatchdogLimits.model_validate(defaults | spec.watchdogs.model_dump(exclude_none=True))

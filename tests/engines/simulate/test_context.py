@@ -30,9 +30,16 @@ async def test_prompts_fit_however_long_the_document_the_goal_and_the_run(
     async with StandinModel(
         reply=say_as_much_as_fits, flavour=flavour, context=context, token_bytes=token_bytes
     ) as model:
-        await space.run(model, goal=words * 500, agents=3, rounds=5)
+        await space.run(
+            model,
+            goal=words * 500,
+            agents=3,
+            rounds=5,
+            events=[{"round": 2, "text": words * 100}] * 3,
+            interview=[words * 100],
+        )
     assert model.overflows == 0
-    assert len(space.posts) == 15
+    assert (len(space.posts), space.summary["failed_answers"]) == (15, 0)
     assert all(post["feed"] for post in space.posts[3:])
 
 
@@ -78,3 +85,18 @@ def test_passages_are_matched_in_a_script_without_spaces():
     excerpt = document.excerpt(1300, about="渡船を残すべきか", reading=0)
     assert "渡船の時刻表を廃止する。" in excerpt
     assert len(excerpt.encode()) <= 1300
+
+
+@pytest.mark.parametrize(("context", "count"), [(2048, 6), (16384, 100)])
+async def test_a_document_that_fits_leads_every_prompt_with_the_goal_the_news_and_the_task(
+    tmp_path, context, count
+):
+    document, events = chapters(count).strip(), [{"round": 1, "text": "Fares are frozen."}]
+    async with StandinModel(context=context) as model:
+        await Workspace(tmp_path, document).run(model, agents=8, events=events)
+    prompts = [prompt_of(body) for body in model.requests if is_turn(body)]
+    shared = prompts[0].rpartition("\n\nYou are ")[0]
+    assert all(prompt.startswith(shared) for prompt in prompts)
+    assert shared.startswith(document)
+    assert all(text in shared for text in ("Should buses be free?", "Fares are frozen.", '"stance"'))
+    assert model.overflows == 0

@@ -1,29 +1,22 @@
 import json
-from html.parser import HTMLParser
+import re
 
 import pytest
-from support.debates import Workspace
+from support.debates import Page, Workspace
 from support.standin_model import StandinModel, schema_of
 
 from podlease.engines.simulate.program.outputs import write_outputs
-from podlease.engines.simulate.program.records import Miss, Panel, Persona, Post, Round, Setup, Simulation
+from podlease.engines.simulate.program.records import (
+    Event,
+    Miss,
+    Panel,
+    Persona,
+    Post,
+    Round,
+    Setup,
+    Simulation,
+)
 from podlease.shared.spreadsheet import cell
-
-
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.elements, self.text = [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.elements.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text += data
-
-    def values(self, attribute):
-        return [found[attribute] for _, found in self.elements if attribute in found]
 
 
 async def test_model_text_stays_text_in_the_page_the_table_and_the_log(tmp_path, capsys):
@@ -33,16 +26,31 @@ async def test_model_text_stays_text_in_the_page_the_table_and_the_log(tmp_path,
         answer = {"name": "=SUM(A1) round=7", "job": "@cmd\n<iframe>\x1b[2J", "view": markup + "\ud83d"}
         replies = "reply_to" in schema_of(body)["properties"]
         return json.dumps(
-            {**answer, "post": markup + "\u2028!", "stance": "oppose", "reply_to": int(replies)}
+            {
+                **answer,
+                "answer": markup,
+                "post": markup + "\u2028!",
+                "stance": "oppose",
+                "reply_to": int(replies),
+            }
         )
 
     space = Workspace(tmp_path)
     async with StandinModel("<object>", reply=hostile) as model:
-        await space.run(model, goal="</title><embed> & co?", agents=2, rounds=2)
+        await space.run(
+            model,
+            goal="</title><embed> & co?",
+            agents=2,
+            rounds=2,
+            events=[{"round": 2, "text": markup}],
+            interview=[markup],
+        )
 
     page = Page(space.text("report.html"))
     assert not {"script", "img", "iframe", "embed", "object", "link"} & {tag for tag, _ in page.elements}
-    assert page.text.count(markup) == 2 + 4
+    assert (
+        page.text.count(markup) == 2 + 2 * 4 + 1 + 1 + 2
+    )  # concerns, posts twice, the news, a question, answers
     assert "</title><embed> & co?" in page.text
     assert (space.stances[0]["name"], space.stances[0]["score"]) == ("'=SUM(A1) round=7", "-1")
     assert space.stances[0]["role"].startswith("'@cmd")
@@ -83,6 +91,47 @@ def test_a_very_deep_thread_and_a_silent_round_are_drawn(tmp_path):
     assert "1,199 replies" in html
     assert "Round 1201: 2 with no answer" in html
     assert "After round 1200" in html
+
+
+def run_with_stances(*paths, news=()):
+    """A run in which each agent states the stances of its path, one a round."""
+    personas = [Persona(agent, f"P{agent}", 30, "Cook", "", "") for agent in range(1, len(paths) + 1)]
+    rounds = []
+    for n, stances in enumerate(zip(*paths, strict=True), 1):
+        posts = [Post(f"r{n}a{a}", n, a, None, f"Words {n}.{a}.", s, []) for a, s in enumerate(stances, 1)]
+        rounds.append(Round(n, posts, [], {}, ["Fares fall."] * (n in news)))
+    events = [Event(number, "Fares fall.") for number in news]
+    return Simulation(
+        Setup("Why?", len(paths), 1, "m", "0"), len(rounds), Panel(personas, [], {}), rounds, events
+    )
+
+
+def test_an_agent_that_switches_sides_and_comes_back_is_counted_and_can_be_followed(tmp_path):
+    run = run_with_stances(["support", "oppose", "oppose", "support"], ["oppose"] * 4, news=[2])
+    summary = write_outputs(tmp_path, run, "completed")
+    html = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert (summary["ever_changed_stance"], summary["changed_stance"]) == (1, 0)
+    assert "<dt>Changed stance</dt><dd>1</dd>" in html
+    assert "1 agent changed stance and came back." in html
+    card = Page(html[html.index('id="agent-1"') : html.index('id="agent-2"')])
+    assert card.values("id") == ["r1a1", "r2a1", "r3a1", "r4a1"]
+    assert card.values("href") == ["#r2a1", "#r4a1"]
+    assert "Round 2, after the news: moved from support to opposeWords 2.1." in card.text
+    assert html.count("<mark>") == 2
+    assert html.count("<title>News from round") == html.count("<title>News from round 2</title>") == 1
+
+
+def test_the_page_of_a_vast_run_keeps_the_posts_at_which_a_stance_moved_and_no_dead_link(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("podlease.engines.simulate.program.agent_cards._MOST_POSTS", 6)
+    monkeypatch.setattr("podlease.engines.simulate.program.report._MOST_THREAD_POSTS", 5)
+    write_outputs(tmp_path, run_with_stances(["support"] * 6 + ["oppose"] * 3, ["oppose"] * 9), "completed")
+    page = Page((tmp_path / "report.html").read_text(encoding="utf-8"))
+    assert [name for name in page.values("id") if re.fullmatch(r"r.a1", name)] == ["r1a1", "r7a1", "r9a1"]
+    assert set(page.values("href")) <= {f"#{name}" for name in page.values("id")}
+    assert "3 of 9 posts" in page.text
+    assert "with 5 of the posts. posts.jsonl has all 18" in page.text
 
 
 @pytest.mark.parametrize(

@@ -54,16 +54,17 @@ async def test_every_agent_posts_in_every_round_and_progress_is_on_one_scale(spa
     assert all(PLAN in prompt_of(body) for body in model.requests)
 
 
-async def test_the_agents_of_a_round_speak_at_once(space):
-    everyone = asyncio.Barrier(5)
+async def test_the_agents_of_a_round_speak_at_once_in_all_replicates(space):
+    space.set_people([f"P{number}" for number in range(40)])
+    everyone = asyncio.Barrier(3 * 40)
 
     async def wait_for_the_others(body):
         if is_turn(body):
             await everyone.wait()
 
     async with StandinModel(reply=wait_for_the_others) as model:
-        await space.run(model, agents=5, rounds=1)
-    assert model.most_at_once == 5
+        await space.run(model, personas=True, replicates=3, rounds=1)
+    assert model.most_at_once == 3 * 40
 
 
 async def test_an_agent_reads_earlier_posts_of_others_and_remembers_its_own(space):
@@ -147,7 +148,8 @@ async def test_a_finished_run_needs_no_model_and_a_drawn_seed_is_kept(space):
 
 
 @pytest.mark.parametrize(
-    "change", [{"goal": "Trams?"}, {"agents": 5}, {"random_seed": 2}, {"document": "New."}]
+    "change",
+    [{"goal": "Trams?"}, {"agents": 5}, {"random_seed": 2}, {"temperature": 0}, {"document": "New."}],
 )
 async def test_the_checkpoint_of_another_simulation_is_refused(space, change):
     async with StandinModel() as model:
@@ -161,7 +163,7 @@ async def test_the_checkpoint_of_another_simulation_is_refused(space, change):
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ('{"format": 2}', "has format 2"),
+        ('{"format": 3}', "has format 3"),
         ('{"format": 1, "po', "missing or damaged"),
         (None, "missing or damaged"),
     ],

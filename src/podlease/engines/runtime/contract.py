@@ -25,6 +25,8 @@ class Environment:
     base_url: str
     model: str
     api_key: str = field(default="", repr=False)
+    # This is the commit of the weights that are served, where the pod knows it.
+    model_revision: str | None = None
 
     @classmethod
     def read(cls, environ: Mapping[str, str]) -> "Environment":
@@ -34,7 +36,8 @@ class Environment:
                 f"not set: {', '.join(missing)}. `podlease run` sets them for a job with a model"
             )
         output, checkpoint, base_url, model = (environ[name] for name in names)
-        return cls(Path(output), Path(checkpoint), base_url, model, environ.get("OPENAI_API_KEY", ""))
+        key, revision = environ.get("OPENAI_API_KEY", ""), environ.get("PODLEASE_MODEL_REVISION") or None
+        return cls(Path(output), Path(checkpoint), base_url, model, key, revision)
 
 
 @contextmanager

@@ -57,6 +57,7 @@ class Completion:
     finish_reason: str | None
     prompt_tokens: int
     completion_tokens: int
+    cached_tokens: int = 0
 
     @classmethod
     def of(cls, response: dict[str, Any]) -> "Completion":
@@ -69,9 +70,17 @@ class Completion:
                 choice.get("finish_reason"),
                 int(usage.get("prompt_tokens") or 0),
                 int(usage.get("completion_tokens") or 0),
+                cached_tokens(response),
             )
         except (LookupError, TypeError, AttributeError, ValueError):
             raise CallError(None, f"the answer is not a completion: {str(response)[:200]}") from None
+
+
+def cached_tokens(response: dict[str, Any]) -> int:
+    """The prompt's tokens that the server found in its cache, or 0 if it does not say."""
+    usage = response.get("usage") or {}
+    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+    return int(details.get("cached_tokens") or 0)
 
 
 class ModelClient:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from podlease.engines.inputs import InputSource, Member, PreparedInputs, RequestSizes
+from podlease.engines.inputs import InputSource, Member, RequestSizes
 from podlease.engines.table import table_inputs
 from podlease.engines.workload import InputSample
 from podlease.errors import InputError
@@ -107,7 +107,7 @@ def pack_members(
     # The scratch folder lies beside the destination, since /tmp is often in memory and an input can be large.
     with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
         if fetched is None and has_remote_input(spec):
-            prepared = PreparedInputs()
+            prepared = spec.engine_kind.prepare_local_inputs(spec.engine_section, source)
         else:
             source = source if fetched is None else WithFetched(source, fetched)
             prepared = spec.engine_kind.prepare_inputs(spec.engine_section, source, Path(scratch))

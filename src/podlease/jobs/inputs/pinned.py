@@ -39,7 +39,8 @@ class PinnedFile(BaseModel):
 
 def input_entries(spec: JobSpec) -> list[tuple[Keys, str]]:
     """What the engine's `input` names, each with the keys that lead to it."""
-    written, keys = getattr(spec.engine_section, "input", None), (spec.engine, "input")
+    key = spec.engine_kind.input_key
+    written, keys = getattr(spec.engine_section, key, None), (spec.engine, key)
     if isinstance(written, str):
         return [(keys, written)]
     return [((*keys, index), each) for index, each in enumerate(written or ())]

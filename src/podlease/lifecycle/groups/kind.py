@@ -50,6 +50,10 @@ class GroupKind(ABC):
     async def attend(self, group: Group) -> None:  # noqa: B027
         """Act on the members as they are, at each poll until the group is stopped or all have ended."""
 
+    def most_at_once(self, group: Group) -> int:
+        """How many members may be at work for now. When it rises, `attend` must count a change."""
+        return group.terms.pods
+
     def has_work_left(self, group: Group, member: Member) -> bool:
         """Whether a member that ended early has work that no other has taken."""
         return True

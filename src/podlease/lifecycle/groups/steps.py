@@ -132,14 +132,15 @@ class ParentSteps:
                 f"It was not started, as member {payer.number} (job {payer.id}) failed in the same start-up."
             )
             group.dismiss(member, Result(payer.reason, message))
-        if sum(member.is_at_work for member in group.members) >= group.terms.pods:
+        pods = self._kind.most_at_once(group)
+        if sum(member.is_at_work for member in group.members) >= pods:
             return
         free_usd = self._db.leases.free_budget(group.id, self._db.now())
         for member in turns.unaffordable(group.members, free_usd):
             group.dismiss(member, Result(Reason.BUDGET, "The group's budget ran out before its turn came."))
         if not any(member.is_waiting for member in group.members):
             await carry_on(group, turns.unpromised(group.members, free_usd), self._kind)
-        if chosen := turns.next_turns(group.members, group.terms.pods, free_usd):
+        if chosen := turns.next_turns(group.members, pods, free_usd):
             Groups(self._db).give_turns(group.id, self._ledger.fence, chosen)
             group.refresh([member.id for member in chosen])
 

@@ -10,6 +10,8 @@ from typing import Any
 from podlease.context import Context
 from podlease.db.records import JobRecord
 from podlease.db.reports.jobs import job_view
+from podlease.engines.registry import ENGINES
+from podlease.engines.replicator import MemberRun, Replicator
 from podlease.errors import InputError, NotFoundError
 from podlease.estimate.totals import total_estimate
 from podlease.jobs.file.sweep import about_member, member_files
@@ -23,8 +25,8 @@ from podlease.lifecycle.rebuilding import drop_inputs, owes_table, rebuild_if_ow
 from podlease.shared.spreadsheet import cell
 from podlease.storage.job_files import blob_key
 
-# A pod wrote the summary, so it may be of any size.
-_MAX_SUMMARY_BYTES = 2**20
+# A pod wrote the outputs that are read here, so they may be of any size.
+_MAX_OUTPUT_BYTES = 8 * 2**20
 _MAX_NUMBERS = 200
 
 
@@ -49,9 +51,9 @@ class Sweep(GroupKind):
                     "sweep: an `endpoint` waits for its callers, so it can't be swept. Start each by itself."
                 )
                 raise InputError.at(job_file.where("sweep"), ("sweep",), problem)
-            members.append(replace(plan, is_done=before is not None and before.status == "completed"))
+            members.append(replace(plan, is_done=has_done(planner.context, before, plan)))
         to_run = [member for member in members if not member.is_done]
-        pods = _fewest_pods(to_run) if spec.pods == "auto" else spec.pods or 1
+        pods = fewest_pods(to_run) if spec.pods == "auto" else spec.pods or 1
         at_once = "one at a time" if min(pods, len(to_run)) <= 1 else f"{min(pods, len(to_run)):,} at once"
         hint = " `pods: N` runs N at once." if spec.pods is None and len(to_run) > 1 else ""
         notes = [f"The sweep has {len(members):,} members, which run {at_once}.{hint}"]
@@ -70,12 +72,18 @@ class Sweep(GroupKind):
         merged, db = Merged(), group.context.db
         rows: list[dict[str, object]] = []
         numbers: list[dict[str, float]] = []
+        kind, runs = ENGINES[group.definition.params.engine], list[MemberRun]()
         for member in job_view(db, group.id).roster:
             job = job_view(db, member.id)
-            _borrow(merged, member.number, job)
+            borrow(merged, member.number, job)
             ending = {"status": member.status, "reason": member.reason, "cost_usd": member.cost_usd}
             rows.append({"member": member.number, "job": member.id, **member.parameters, **ending})
-            numbers.append(await _summary_numbers(group, job))
+            summary = await read_summary(group, job)
+            numbers.append(_numbers(summary))
+            if isinstance(kind, Replicator):
+                runs.append(MemberRun(member.number, member.parameters, summary))
+        if isinstance(kind, Replicator):
+            kind.write_scenarios(runs, folder)
         own = list(rows[0])
         names = list(dict.fromkeys(name for found in numbers for name in found))[:_MAX_NUMBERS]
         with (folder / SWEEP_TABLE).open("w", newline="", encoding="utf-8", errors="replace") as file:
@@ -98,8 +106,8 @@ async def rebuild_members(context: Context, parent: JobRecord) -> None:
             await rebuild_if_owed(context, db.jobs.get(member.id))
         except InputError as error:
             failures.append(error)
-        _borrow(merged, member.number, job_view(db, member.id))
-    own = [each for each in view.artifacts if each.path == SWEEP_TABLE]
+        borrow(merged, member.number, job_view(db, member.id))
+    own = [each for each in view.artifacts if "/" not in each.path]
     db.jobs.set_outputs(parent.id, own + merged.borrowed, merged.missing)
     if failures:
         raise failures[0]
@@ -108,7 +116,7 @@ async def rebuild_members(context: Context, parent: JobRecord) -> None:
             await drop_inputs(context.files, key)
 
 
-def _borrow(merged: Merged, number: int, job: Job) -> None:
+def borrow(merged: Merged, number: int, job: Job) -> None:
     """Add a member's outputs to its parent's."""
     merged.borrowed += [each.model_copy(update={"path": f"{number}/{each.path}"}) for each in job.artifacts]
     merged.missing += [each.model_copy(update={"path": f"{number}/{each.path}"}) for each in job.missing]
@@ -135,7 +143,7 @@ def _earlier_members(planner: Planner) -> dict[str, Job]:
     return {_combination(each.parameters, spec): each for each in members if each.parameters.keys() <= keys}
 
 
-def _fewest_pods(members: list[Plan]) -> int:
+def fewest_pods(members: list[Plan]) -> int:
     """The fewest at once with which the whole sweep ends within `timeout`. Unknown work may take all of it."""
     estimates = [member.estimate for member in members]
     timeout = max((member.definition.params.timeout for member in members), default=0)
@@ -147,21 +155,39 @@ def _fewest_pods(members: list[Plan]) -> int:
     return len(members)
 
 
-async def _summary_numbers(group: Group, job: Job) -> dict[str, float]:
-    """The top-level numbers of the member's `summary.json`, if it left a sound one."""
-    summary = next((each for each in job.artifacts if each.path == "summary.json"), None)
+def has_done(context: Context, before: Job | None, plan: Plan) -> bool:
+    """Whether an earlier job did all of this member's work. With more rounds or rows to do, it did not."""
+    if before is None or before.status != "completed":
+        return False
+    return context.db.jobs.definition(before.id).params.engine_config == plan.definition.params.engine_config
+
+
+async def read_output(group: Group, job: Job, path: str) -> bytes | None:
+    """The content of a small output of a member, if it left one."""
+    output = next((each for each in job.artifacts if each.path == path), None)
     prefix = group.context.db.jobs.get(job.id).snapshot_prefix
-    if summary is None or prefix is None or summary.size > _MAX_SUMMARY_BYTES:
-        return {}
+    if output is None or prefix is None or output.size > _MAX_OUTPUT_BYTES:
+        return None
     try:
-        pieces = [piece async for piece in group.context.files.stream(blob_key(prefix, summary.sha256))]
-        content = json.loads(b"".join(pieces))
-    except (NotFoundError, ValueError, RecursionError):
+        return b"".join(
+            [piece async for piece in group.context.files.stream(blob_key(prefix, output.sha256))]
+        )
+    except NotFoundError:
+        return None
+
+
+async def read_summary(group: Group, job: Job) -> dict[str, Any]:
+    """The member's `summary.json`, or nothing if it left no sound one."""
+    try:
+        content = json.loads(await read_output(group, job, "summary.json") or "{}")
+    except (ValueError, RecursionError):
         return {}
-    if not isinstance(content, dict):
-        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _numbers(summary: dict[str, Any]) -> dict[str, float]:
     return {
         name[:200]: value
-        for name, value in content.items()
+        for name, value in summary.items()
         if type(value) is int or (type(value) is float and math.isfinite(value))
     }

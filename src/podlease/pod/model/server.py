@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import socket
 import time
@@ -59,6 +60,8 @@ class ModelServer:
         self._server_env = env
         self._moved_at = time.monotonic()
         self.ready = False
+        # This is the commit of the weights, once they are here.
+        self.commit = model.commit
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port: int = free.getsockname()[1]
 
@@ -73,6 +76,7 @@ class ModelServer:
             snapshots = hub_cache(self._env) / repository_folder(model.name) / "snapshots"
             await self._head_start.begin(vllm, snapshots, self._server_env, self._folder)
             weights = await self._weights()
+            self.commit = self.commit or _commit_in(weights)
             served = weights if (weights / "config.json").exists() else _gguf(weights) or weights
             self._command = [vllm, "serve", str(served), *model.vllm_args, "--served-model-name", model.name]
             self._command += ["--host", "127.0.0.1", "--port", str(self.port)]
@@ -86,6 +90,7 @@ class ModelServer:
             raise EndedError(
                 Result(Reason.MODEL_FAILED, f"{problem} Use an image with vLLM, or `model: none`.")
             )
+        self.commit = self.commit or _commit_in(Path(gguf))
         self._command, left_out = llama_command(
             program, gguf, name=model.name, port=self.port, vllm_args=model.vllm_args
         )
@@ -218,6 +223,12 @@ class ModelServer:
             self._second_start.read(text)
         if text:
             self._journal.log("model", text)
+
+
+def _commit_in(path: Path) -> str | None:
+    """The commit of a path in a cache of models, which keeps each under `snapshots/COMMIT`."""
+    found = re.search(r"/snapshots/([0-9a-f]{40})(?:/|$)", path.as_posix())
+    return found[1] if found else None
 
 
 def _gguf(folder: Path) -> Path | None:

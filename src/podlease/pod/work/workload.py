@@ -92,6 +92,8 @@ class Workload:
         if self._meter is not None and self.order.model is not None:
             env.update(OPENAI_BASE_URL=self._meter.url, OPENAI_API_KEY=self._meter.key)
             env["PODLEASE_MODEL"] = self.order.model.name
+            if self._server is not None and self._server.commit is not None:
+                env["PODLEASE_MODEL_REVISION"] = self._server.commit
             for name in ("NO_PROXY", "no_proxy"):
                 env[name] = ",".join(filter(None, (env.get(name), "127.0.0.1")))
         return env

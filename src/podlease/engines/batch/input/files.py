@@ -47,22 +47,24 @@ class InputFile:
         return posixpath.dirname(self.name.replace("\\", "/"))
 
 
-def find_files(written: str | Sequence[str], source: InputSource) -> list[InputFile]:
-    """The files that `batch.input` means, in the order in which they are read. Each is read once."""
+def find_files(
+    written: str | Sequence[str], source: InputSource, keys: tuple[str, str] = KEYS
+) -> list[InputFile]:
+    """The files that the job means under `keys`, in the order in which they are read. Each is read once."""
     names: list[str] = []
     for entry in [written] if isinstance(written, str) else written:
-        listed = source.expand(KEYS, entry)
+        listed = source.expand(keys, entry)
         if listed is None:
             names.append(entry)
             continue
         found = [name for name in listed if _is_data(name, entry)]
         if not found:
             raise InputError(
-                f"batch.input: {entry} has no file of rows. Give files that end in {', '.join(_ENDINGS)}, "
+                f"{'.'.join(keys)}: {entry} has no file of rows. Give files that end in {', '.join(_ENDINGS)}, "
                 "with or without .gz."
             )
         names += sorted(found, key=_natural_order)
-    return [InputFile(name, partial(source.file, KEYS, name)) for name in dict.fromkeys(names)]
+    return [InputFile(name, partial(source.file, keys, name)) for name in dict.fromkeys(names)]
 
 
 def _is_data(name: str, entry: str) -> bool:
@@ -86,7 +88,7 @@ def read_files(files: Sequence[InputFile], whole: Reading, scratch: Path) -> Row
         yield from _read_file(files[0], whole, scratch)
         return
     names = [file.name for file in files]
-    whole.remarks.append(f"batch.input is {len(files):,} files, read in this order: {some_of(names)}.")
+    whole.remarks.append(f"{whole.name} is {len(files):,} files, read in this order: {some_of(names)}.")
     for file in files:
         part = replace(whole, name=file.name, columns=[], notes=[], format=None, may_be_empty=True)
         whole.folder, known = file.folder, 0

@@ -18,7 +18,7 @@ from podlease.engines.batch.program.share import SharedRows
 from podlease.engines.batch.program.source import Kind
 from podlease.engines.batch.program.suspects import Search, SuspectFile
 from podlease.engines.runtime.contract import EngineError, say
-from podlease.engines.runtime.model_client import CallError, ModelClient, ServerDiedError
+from podlease.engines.runtime.model_client import CallError, ModelClient, ServerDiedError, cached_tokens
 
 SHORTEST_PART_SECONDS = 1.0
 LONGEST_PART_SECONDS = 30.0
@@ -169,7 +169,8 @@ class Dispatcher:
 
     def _record(self, row: Row, reply: Reply) -> None:
         new, outcome = not self._checkpoint.states[row.index], self._outcome(row.index, row.line, reply)
-        self._checkpoint.add(row.index, outcome, cached_tokens=_cached_tokens(reply))
+        cached = 0 if isinstance(reply, CallError) else cached_tokens(reply)
+        self._checkpoint.add(row.index, outcome, cached_tokens=cached)
         for index, line in self._order.twins(row):
             self._checkpoint.add(index, self._outcome(index, line, reply), reused=True)
         self._any_answered |= not outcome.state & FAILED
@@ -197,10 +198,3 @@ class Dispatcher:
             return answers.row_answered(reply, parse=self._parse)
         except CallError as error:
             return answers.row_failed(error)
-
-
-def _cached_tokens(reply: Reply) -> int:
-    """The prompt's tokens that the server found in its cache, or 0 if it does not say."""
-    usage = {} if isinstance(reply, CallError) else reply.get("usage") or {}
-    details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-    return int(details.get("cached_tokens") or 0)

@@ -1,28 +1,75 @@
-"""The files that a simulation leaves, all derived from its finished rounds."""
+"""The files that a simulation leaves, all derived from its finished rounds and interviews."""
 
 import json
-from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from podlease.engines.runtime.contract import write_atomic
+from podlease.engines.runtime.contract import atomic_writer, write_atomic
 from podlease.engines.runtime.spreadsheet import table_writer
+from podlease.engines.simulate.program.overview import render_replicates
 from podlease.engines.simulate.program.records import Simulation
 from podlease.engines.simulate.program.report import render
+from podlease.engines.simulate.program.summaries import combine, summarise
 
-_COUNTED = ("calls", "bad_answers", "repeats", "lookalike_personas", "prompt_tokens", "completion_tokens")
+_OF_ANY_JOB = ("personas.json", "report.html", "summary.json")
+_OF_A_RUN = (*_OF_ANY_JOB, "posts.jsonl", "stances.csv")
+_INTERVIEWS = "interviews.jsonl"
 
 
-def write_outputs(folder: Path, simulation: Simulation, status: str, error: str | None = None) -> None:
+def output_names(runs: Sequence[Simulation]) -> set[str]:
+    """The paths that `write_runs` writes."""
+    names = {*_OF_A_RUN, *([_INTERVIEWS] if runs[0].questions else [])}
+    if len(runs) == 1:
+        return names
+    return {*_OF_ANY_JOB, *(f"{run.replicate}/{name}" for run in runs for name in names)}
+
+
+def remove_stale_outputs(folder: Path, runs: Sequence[Simulation]) -> None:
+    """Removes what a resumed job wrote for other replicates or questions than this one has."""
+    wanted = output_names(runs)
+    numbered = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
+    for place in (folder, *numbered):
+        for name in (*_OF_A_RUN, _INTERVIEWS):
+            if (place / name).relative_to(folder).as_posix() not in wanted:
+                (place / name).unlink(missing_ok=True)
+    for place in numbered:
+        with suppress(OSError):  # It is not empty.
+            place.rmdir()
+
+
+def write_runs(folder: Path, runs: Sequence[Simulation], status: str, error: str | None = None) -> None:
+    """Writes one run's outputs, or each replicate's into a folder of its own, with their mean and spread."""
+    if len(runs) == 1:
+        write_outputs(folder, runs[0], status, error)
+        return
+    summaries = {}
+    for run in runs:
+        ending = ("completed", None) if run.is_complete else (status, error)
+        summaries[run.replicate] = write_outputs(folder / str(run.replicate), run, *ending)
+    _write_personas(folder, runs[0])
+    write_replicates(folder, summaries, len(runs))
+
+
+def write_replicates(folder: Path, summaries: Mapping[int, dict[str, Any]], planned: int) -> None:
+    """Writes the top-level report and summary, from each replicate's summary by its number."""
+    summary = combine(summaries, planned)
+    write_atomic(folder / "report.html", render_replicates(summary, summaries))
+    write_json(folder / "summary.json", summary)
+
+
+def write_outputs(
+    folder: Path, simulation: Simulation, status: str, error: str | None = None
+) -> dict[str, Any]:
+    """Writes one run's outputs, and returns its summary."""
     personas = simulation.panel.personas
     names = {persona.id: persona.name for persona in personas}
-    summary = _summarise(simulation, status, error)
-    _write_json(folder / "personas.json", [asdict(persona) for persona in personas])
-    posts = ({**asdict(post), "name": names[post.agent], "score": post.score} for post in simulation.posts)
-    write_atomic(
-        folder / "posts.jsonl", "".join(json.dumps(post, ensure_ascii=False) + "\n" for post in posts)
-    )
+    summary = summarise(simulation, status, error)
+    _write_personas(folder, simulation)
+    posts = ({**vars(post), "name": names[post.agent], "score": post.score} for post in simulation.posts)
+    _write_lines(folder / "posts.jsonl", posts)
     with table_writer(
         folder / "stances.csv", ["round", "agent", "name", "role", "stance", "score"]
     ) as add_row:
@@ -31,40 +78,35 @@ def write_outputs(folder: Path, simulation: Simulation, status: str, error: str 
             for persona in personas:
                 stated = posted.get(persona.id, (None, None))
                 add_row([finished.number, persona.id, persona.name, persona.role, *stated])
+    if simulation.questions:
+        _write_lines(folder / _INTERVIEWS, _answers(simulation, names))
     write_atomic(folder / "report.html", render(simulation, summary))
-    _write_json(folder / "summary.json", summary)
+    write_json(folder / "summary.json", summary)
+    return summary
 
 
-def _summarise(simulation: Simulation, status: str, error: str | None) -> dict[str, Any]:
-    usage = Counter(simulation.panel.usage)
-    failures = [{"round": None, **asdict(miss)} for miss in simulation.panel.misses]
-    for finished in simulation.rounds:
-        usage.update(finished.usage)
-        failures += [{"round": finished.number, **asdict(miss)} for miss in finished.misses]
-    histories = simulation.posts_by_agent().values()
-    return {
-        "status": status,
-        "error": error,
-        "goal": simulation.setup.goal,
-        "model": simulation.setup.model,
-        "random_seed": simulation.setup.random_seed,
-        "document_sha256": simulation.setup.document_sha256,
-        "agents": len(simulation.panel.personas),
-        "agents_planned": simulation.setup.agents,
-        "rounds": len(simulation.rounds),
-        "rounds_planned": simulation.planned_rounds,
-        "posts": len(simulation.posts),
-        "replies": sum(post.reply_to is not None for post in simulation.posts),
-        "changed_stance": sum(own[0].stance != own[-1].stance for own in histories if own),
-        "failed_turns": sum(len(finished.misses) for finished in simulation.rounds),
-        **{name: usage[name] for name in _COUNTED},
-        "stance_by_round": [
-            {"round": finished.number, "mean": finished.mean, "counts": finished.counts}
-            for finished in simulation.rounds
-        ],
-        "failures": failures,
-    }
-
-
-def _write_json(path: Path, value: object) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomic(path, json.dumps(value, ensure_ascii=False, indent=2) + "\n")
+
+
+def _answers(simulation: Simulation, names: Mapping[int, str]) -> Iterator[dict[str, Any]]:
+    last_stance = {post.agent: post.stance for post in simulation.posts}
+    for interview in filter(None, map(simulation.interviews.get, simulation.questions)):
+        for answer in interview.answers:
+            yield {
+                "agent": answer.agent,
+                "name": names[answer.agent],
+                "stance": last_stance.get(answer.agent),
+                "question": interview.question,
+                "answer": answer.text,
+                "error": answer.error,
+            }
+
+
+def _write_personas(folder: Path, simulation: Simulation) -> None:
+    write_json(folder / "personas.json", [asdict(persona) for persona in simulation.panel.personas])
+
+
+def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    with atomic_writer(path) as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)

@@ -1,60 +1,34 @@
-"""Renders report.html: one file, with no script and nothing to fetch. Outside text goes through `_text`."""
+"""Renders the report.html of one run."""
 
 from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any
 
-from podlease.engines.simulate.program.plot import stance_plot, stance_strip, tone
-from podlease.engines.simulate.program.records import STANCES, Persona, Post, Round, Simulation
-from podlease.engines.simulate.program.style import CSS
-from podlease.engines.simulate.program.text import clip
+from podlease.engines.simulate.program import page
+from podlease.engines.simulate.program.agent_cards import agent_cards, avatar
+from podlease.engines.simulate.program.page import chip, isolated, plural
+from podlease.engines.simulate.program.plot import stance_plot
+from podlease.engines.simulate.program.records import STANCES, Post, Round, Simulation
 
 # Threads are shown open, longest first, until this many posts are on the page.
 _OPEN_POSTS = 30
-_LONG_GOAL = 160
+# These limits keep the page of a large run quick to open. The other outputs have everything.
+_MOST_THREAD_POSTS, _MOST_ANSWERS = 1500, 2000
+_OPEN_ANSWERS = 12
 
 
 def render(simulation: Simulation, summary: dict[str, Any]) -> str:
-    goal, model = simulation.setup.goal, _text(simulation.setup.model)
-    sections = (_stances(simulation), _personas(simulation), _threads(simulation))
-    return f"""<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{escape(clip(goal, 200))}</title>
-<style>{CSS}</style>
-</head>
-<body>
-<main>
-<header>
-<p class="eyebrow">Simulated debate</p>
-<h1{' class="long"' if len(goal) > _LONG_GOAL else ""}>{_text(goal)}</h1>
-<p class="lede">{_outcome(simulation.rounds)}</p>
-<p class="note">Everyone here is model-made: {model} invented these people and wrote their posts.
-This is not a poll, and what they claim may be false.</p>
-{_warnings(summary)}
-{_figures(summary)}
-</header>
-{"".join(sections)}
-<footer>Made by podlease with {model}, random seed {summary["random_seed"]}.
-{_plural(summary["calls"], "model call")}, {summary["prompt_tokens"]:,} tokens read and
-{summary["completion_tokens"]:,} written. {_plural(summary["bad_answers"], "answer")} discarded as unusable,
-{_plural(summary["repeats"], "post")} kept though much like an earlier one.</footer>
-</main>
-</body>
-</html>
-"""
-
-
-def _text(text: str) -> str:
-    # Isolated, so that right-to-left text does not reorder the words around it.
-    return f"<bdi>{escape(text)}</bdi>"
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    counted = {"Personas": "agents", "Rounds": "rounds", "Posts": "posts"}
+    counted["Changed stance"] = "ever_changed_stance"
+    header = [
+        f'<p class="lede">{_outcome(simulation.rounds)} {_returns(summary)}</p>',
+        page.disclaimer(summary),
+        page.warnings(_warnings(summary)),
+        page.figures({label: summary[key] for label, key in counted.items()}),
+    ]
+    body = [_stances(simulation, summary), agent_cards(simulation), _interviews(simulation)]
+    body += [_threads(simulation), page.footer(summary)]
+    return page.page("Simulated debate", simulation.setup.goal, "\n".join(header), "\n".join(body))
 
 
 def _outcome(rounds: Sequence[Round]) -> str:
@@ -70,74 +44,70 @@ def _outcome(rounds: Sequence[Round]) -> str:
     return last if len(heard) == 1 else f"{last} In round {heard[0].number} it was {split(heard[0])}."
 
 
-def _warnings(summary: dict[str, Any]) -> str:
-    lines = []
+def _returns(summary: dict[str, Any]) -> str:
+    count = summary["ever_changed_stance"] - summary["changed_stance"]
+    return f"{plural(count, 'agent')} changed stance and came back." if count else ""
+
+
+def _warnings(summary: dict[str, Any]) -> Iterator[str]:
     if summary["status"] != "completed":
-        ended = {"running": "was still going", "stopped": "was stopped", "failed": "failed"}[
-            summary["status"]
-        ]
-        reason = f": {_text(summary['error'])}" if summary["error"] else "."
-        lines.append(
-            f"The run {ended} after {summary['rounds']} of {summary['rounds_planned']} rounds{reason}"
-        )
+        ended = page.ENDINGS[summary["status"]]
+        reason = f": {isolated(summary['error'])}" if summary["error"] else "."
+        yield f"The run {ended} after {summary['rounds']} of {summary['rounds_planned']} rounds{reason}"
     if 0 < summary["agents"] < summary["agents_planned"]:
-        lines.append(f"The model gave only {summary['agents']} of {summary['agents_planned']} personas.")
+        yield f"The model gave only {summary['agents']} of {summary['agents_planned']} personas."
     if summary["failed_turns"]:
-        lines.append(f"{_plural(summary['failed_turns'], 'turn')} had no usable answer, and so no post.")
-    return "".join(f'<p class="note warning">{line}</p>' for line in lines)
+        yield f"{plural(summary['failed_turns'], 'turn')} had no usable answer, and so no post."
+    if summary["earlier_versions"]:
+        yield (
+            f"Up to round {summary['earlier_versions'][-1]['through_round']}, the run was made with other "
+            "versions or sampling settings, which summary.json gives."
+        )
 
 
-def _figures(summary: dict[str, Any]) -> str:
-    figures = {"agents": "Personas", "rounds": "Rounds", "posts": "Posts", "changed_stance": "Changed stance"}
-    cells = "".join(f"<div><dt>{label}</dt><dd>{summary[key]:,}</dd></div>" for key, label in figures.items())
-    return f'<dl class="figures">{cells}</dl>'
-
-
-def _chip(stance: str | None) -> str:
-    return f'<span class="chip {tone(stance)}">{stance or "no answer"}</span>'
-
-
-def _stances(simulation: Simulation) -> str:
+def _stances(simulation: Simulation, summary: dict[str, Any]) -> str:
     if not simulation.rounds:
         return ""
     missed = any(finished.misses for finished in simulation.rounds)
-    legend = "".join(_chip(stance) for stance in [*STANCES, *([None] if missed else [])])
-    head = "".join(f"<th>{name}</th>" for name in ["round", *STANCES, "no answer", "mean"])
-    rows = []
-    for finished in simulation.rounds:
-        mean = "" if finished.mean is None else f"{finished.mean:+.2f}"
-        cells = [finished.number, *finished.counts.values(), len(finished.misses), mean]
-        rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+    legend = "".join(chip(stance) for stance in [*STANCES, *([None] if missed else [])])
+    rows = (
+        [finished.number, *finished.counts.values(), len(finished.misses), page.signed(finished.mean)]
+        for finished in simulation.rounds
+    )
     return f"""<section><h2>Stance by round</h2><figure class="card">
 <figcaption>{legend}</figcaption>
 <div class="axes">{stance_plot(simulation.rounds, len(simulation.panel.personas))}</div>
-<details><summary>As a table</summary><div class="scroll"><table><tr>{head}</tr>{"".join(rows)}</table></div>
-</details></figure></section>
-"""
+{page.news_list(page.played_events(summary))}
+<details><summary>As a table</summary>{page.table(["round", *STANCES, "no answer", "mean"], rows)}</details>
+</figure></section>"""
 
 
-def _avatar(persona: Persona) -> str:
-    initials = "".join(word[0] for word in persona.name.split() if word[0].isalpha())[:2].upper()
-    hue = persona.id * 137 % 360
-    return f'<span class="avatar" style="--hue:{hue}" aria-hidden="true">{_text(initials)}</span>'
-
-
-def _personas(simulation: Simulation) -> str:
-    history = simulation.posts_by_agent()
+def _interviews(simulation: Simulation) -> str:
+    people = {persona.id: persona for persona in simulation.panel.personas}
+    last_stance = {post.agent: post.stance for post in simulation.posts}
     cards = []
-    for persona in simulation.panel.personas:
-        path = ""
-        if own := history[persona.id]:
-            ends = "→".join(_chip(stance) for stance in dict.fromkeys([own[0].stance, own[-1].stance]))
-            path = f'{stance_strip(own, len(simulation.rounds))}<p class="path">{ends}</p>'
-        cards.append(
-            f'<article class="card persona" id="agent-{persona.id}"><div class="who">{_avatar(persona)}<div>'
-            f"<h3>{_text(persona.name)}</h3>"
-            f'<p class="quiet">{_text(persona.role)}, {persona.age}</p></div></div>'
-            f'<p dir="auto">{escape(persona.concern)}</p>'
-            f'<p class="quiet angle">Asked for as someone who {escape(persona.angle)}.</p>{path}</article>\n'
+    for interview in filter(None, map(simulation.interviews.get, simulation.questions)):
+        shown, count = interview.answers[: _MOST_ANSWERS // len(simulation.questions)], len(interview.answers)
+        answers = "".join(
+            f'<div class="answer"><p class="byline"><a class="name" href="#agent-{answer.agent}">'
+            f"{isolated(people[answer.agent].name)}</a>{chip(last_stance.get(answer.agent))}</p>"
+            + (
+                '<p class="quiet">The model gave no usable answer.</p></div>\n'
+                if answer.text is None
+                else f'<p dir="auto">{escape(answer.text)}</p></div>\n'
+            )
+            for answer in shown
         )
-    return f'<section><h2>Personas</h2><div class="grid">{"".join(cards)}</div></section>\n' if cards else ""
+        label = plural(count, "answer")
+        if len(shown) < count:
+            label = f"The first {len(shown):,} of {label}. interviews.jsonl has them all"
+        cards.append(
+            f'<article class="card thread"><h3 dir="auto">{escape(interview.question)}</h3>'
+            f"<details{' open' if count <= _OPEN_ANSWERS else ''}><summary>{label}</summary>{answers}"
+            "</details></article>\n"
+        )
+    note = '<p class="quiet intro">Each agent was asked in private, after the last round.</p>'
+    return f"<section><h2>Interviews</h2>{note}{''.join(cards)}</section>" if cards else ""
 
 
 def _threads(simulation: Simulation) -> str:
@@ -153,27 +123,32 @@ def _threads(simulation: Simulation) -> str:
         author, answers = people[post.agent], ""
         if post.reply_to:
             other = people[posts[post.reply_to].agent]
-            answers = f', <a href="#{escape(post.reply_to)}">replying to {_text(other.name)}</a>'
+            answers = f', <a href="#thread-{escape(post.reply_to)}">replying to {isolated(other.name)}</a>'
         return (
-            f'<div class="post" id="{escape(post.id)}">{_avatar(author)}<div><p class="byline">'
-            f'<a class="name" href="#agent-{author.id}">{_text(author.name)}</a>{_chip(post.stance)}'
+            f'<div class="post" id="thread-{escape(post.id)}">{avatar(author)}<div><p class="byline">'
+            f'<a class="name" href="#agent-{author.id}">{isolated(author.name)}</a>{chip(post.stance)}'
             f'<span class="quiet">round {post.round}{answers}</span></p>'
             f'<p dir="auto">{escape(post.text)}</p></div></div>\n'
         )
 
-    def cards() -> Iterator[str]:
-        shown = 0
-        for first, *replies in sorted(threads, key=len, reverse=True):
-            shown += 1 + len(replies)
-            below = (
-                f"<details{' open' if shown <= _OPEN_POSTS else ''}>"
-                f"<summary>{len(replies):,} {'reply' if len(replies) == 1 else 'replies'}</summary>"
-                f'<div class="replies">{"".join(map(post_html, replies))}</div></details>'
-            )
-            yield f'<article class="card thread">{post_html(first)}{below if replies else ""}</article>\n'
-
-    listed = list(cards())
-    body, rest = "".join(listed[:_OPEN_POSTS]), listed[_OPEN_POSTS:]
+    cards, shown = [], 0
+    for thread in sorted(threads, key=len, reverse=True):
+        if shown == _MOST_THREAD_POSTS:
+            break
+        first, *replies = thread[: _MOST_THREAD_POSTS - shown]
+        shown += 1 + len(replies)
+        below = (
+            f"<details{' open' if shown <= _OPEN_POSTS else ''}>"
+            f"<summary>{len(replies):,} {'reply' if len(replies) == 1 else 'replies'}</summary>"
+            f'<div class="replies">{"".join(map(post_html, replies))}</div></details>'
+        )
+        cards.append(f'<article class="card thread">{post_html(first)}{below if replies else ""}</article>\n')
+    body, rest = "".join(cards[:_OPEN_POSTS]), cards[_OPEN_POSTS:]
     if rest:
-        body += f"<details><summary>{_plural(len(rest), 'more thread')}</summary>{''.join(rest)}</details>"
-    return f"<section><h2>Threads</h2>{body}</section>\n" if listed else ""
+        body += f"<details><summary>{plural(len(rest), 'more thread')}</summary>{''.join(rest)}</details>"
+    if shown < len(posts):
+        note = (
+            f"These are the longest threads, with {shown:,} of the posts. posts.jsonl has all {len(posts):,}."
+        )
+        body = f'<p class="quiet intro">{note}</p>{body}'
+    return f"<section><h2>Threads</h2>{body}</section>" if cards else ""

@@ -1,12 +1,15 @@
 """Measures, cuts and compares text in any script. Sizes are UTF-8 bytes, which bound tokens."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _TERM = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]|[\u0900-\u0dff])+)")
 _SENTENCE_END = re.compile(r"[.!?…؟।][\"'”’)]*(?=\s)|[。！？][」』”]*")
 _UNWANTED = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+# Below this a quoted text says too little to be worth showing.
+_SHORTEST_QUOTE = 120
 
 
 def size(text: str) -> int:
@@ -18,6 +21,14 @@ def clip(text: str, limit: int) -> str:
     if size(text) <= limit:
         return text
     return text.encode()[: limit - 3].decode(errors="ignore").rstrip() + "…" if limit > 3 else ""
+
+
+def quotes(texts: Sequence[str], max_bytes: int) -> list[str]:
+    """As many of the first texts as are worth showing in `max_bytes` bytes."""
+    if sum(map(size, texts)) <= max_bytes:
+        return list(texts)
+    texts = texts[: max(1, max_bytes // _SHORTEST_QUOTE)]
+    return [clip(text, max_bytes // len(texts)) for text in texts]
 
 
 def one_line(text: str) -> str:
@@ -42,7 +53,7 @@ def terms(text: str) -> set[str]:
     return found
 
 
-# Every persona is compared with every other.
+# Each post and persona is compared with many others.
 _remembered_terms = lru_cache(maxsize=4096)(terms)
 
 
