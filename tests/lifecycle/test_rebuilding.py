@@ -200,6 +200,20 @@ async def test_a_simulation_reports_every_round_that_it_checkpointed(backend, tm
     assert "Words 3" in (out / "report.html").read_text()
 
 
+async def test_a_study_reports_each_replicate_as_far_as_it_was_checkpointed(backend, tmp_path):
+    simulate = {"goal": "Fares?", "document_text": "A plan.", "rounds": 2, "replicates": 2}
+    await submit(backend, tmp_path, simulate=simulate)
+    folder, panel = tmp_path / "pod/checkpoint", Panel([Persona(1, "Ann", 40, "driver", "", "")], [], {})
+    checkpoints.save_panel(folder, Setup("Fares?", 1, 7, "acme/tiny", "0" * 64), panel)
+    for replicate, number in ((1, 1), (1, 2), (2, 1)):
+        post = Post(f"p{number}", number, 1, None, f"Words of run {replicate}", "oppose", [])
+        checkpoints.save_round(folder, Round(number, [post], [], {}), replicate)
+    _, out = await fetch(backend, await lose_the_pod(backend, tmp_path), None, replace=False)
+    summary = json.loads((out / "summary.json").read_text())
+    assert (summary["status"], [entry["runs"] for entry in summary["stance_by_round"]]) == ("stopped", [2, 1])
+    assert "Words of run 2" in (out / "2/report.html").read_text()
+
+
 async def test_results_that_were_lost_and_then_rebuilt_are_not_listed_as_missing(backend, tmp_path):
     await batch_that_answered(backend, tmp_path, [0, 1, 2])
     job = await lose_the_pod(backend, tmp_path, unsent=["results.jsonl", "summary.json"])

@@ -157,9 +157,10 @@ async def _build(
         inputs_key = _inputs_key(definition.inputs_key or job.key)
         await _lay_out(files, inputs_key, saved, folder, [rebuild.SUMMARY, *tabled])
         await run_engine_code(rebuild.__name__, params.engine, folder)
+        top = folder / rebuild.BUILT
         entries = {
-            FileEntry(f"{OUTPUT}/{path.name}", path.stat().st_size, await digest_of(path)): path
-            for path in sorted((folder / rebuild.BUILT).iterdir())
+            FileEntry(f"{OUTPUT}/{path.relative_to(top)}", path.stat().st_size, await digest_of(path)): path
+            for path in filter(Path.is_file, sorted(top.rglob("*")))
         }
         built = list(entries)
         for same in entries.keys() & saved.files:
