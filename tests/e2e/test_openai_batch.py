@@ -58,10 +58,7 @@ def test_the_example_gets_answers_and_a_cancelled_batch_keeps_those_it_has(tmp_p
             ]
             file = client.files.create(file=lines_of(*rows), purpose="batch")
             batch = client.batches.create(
-                input_file_id=file.id,
-                endpoint="/v1/completions",
-                completion_window="24h",
-                metadata={"pods": "1"},
+                input_file_id=file.id, endpoint="/v1/completions", completion_window="24h"
             )
             seen = when(batch, lambda now: now.request_counts.completed or now.status in ENDED).request_counts
             assert client.batches.cancel(batch.id).status == "cancelling"

@@ -57,6 +57,10 @@ class Folder:
         return None
 
     async def take(self, files: dict[str, Path]) -> None:
+        self.move_in(files)
+
+    def move_in(self, files: dict[str, Path]) -> None:
+        """The same as `take`, for a caller that waits for the disk in a thread."""
         folders = {(self.root / key).parent for key in files}
         with disk_errors():
             self._sync(list(files.values()))

@@ -17,6 +17,7 @@ async def test_a_file_comes_back_as_it_was_sent_until_it_is_deleted(server):
     assert await files.retrieve(file.id) == await files.wait_for_processing(file.id) == file
     assert (await files.content(file.id)).content == content
     part = await server.http.get(f"/v1/files/{file.id}/content", headers={"Range": "bytes=3-4"})
+    assert (part.status_code, part.content) == (206, b"\x03\x04")
     assert part.headers["Content-Disposition"].startswith("attachment")
 
     assert (await files.delete(file.id)).deleted

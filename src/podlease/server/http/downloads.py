@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import cast
 from urllib.parse import quote
 
@@ -33,20 +34,28 @@ async def artifact_response(
     request: Request, service: JobService, job_id: int, artifact: Artifact, name: str | None = None
 ) -> Response:
     """The file as an attachment, or the one range of it that the request asks for."""
-    tag = f'"{artifact.sha256}"'
-    headers = {**attachment(name or artifact.path.rpartition("/")[2]), "Accept-Ranges": "bytes", "ETag": tag}
+    read, name = functools.partial(service.read_artifact, job_id, artifact), name or artifact.path
+    return await file_response(request, read, name=name, size=artifact.size, version=artifact.sha256)
+
+
+async def file_response(
+    request: Request, read: Callable[[int], AsyncIterator[bytes]], *, name: str, size: int, version: str
+) -> Response:
+    """The same for any stored file. `read` takes the offset to start from, and `version` is the ETag."""
+    tag = f'"{version}"'
+    headers = {**attachment(name.rpartition("/")[2]), "Accept-Ranges": "bytes", "ETag": tag}
     wanted = None
     if request.headers.get("If-Range", tag) == tag:
-        wanted = _range(request.headers.get("Range", ""), artifact.size)
-    start, end = wanted or (0, artifact.size)
+        wanted = _range(request.headers.get("Range", ""), size)
+    start, end = wanted or (0, size)
     headers["Content-Length"] = str(end - start)
     if wanted:
-        headers["Content-Range"] = f"bytes {start}-{end - 1}/{artifact.size}"
-    pieces = cast("AsyncGenerator[bytes]", service.read_artifact(job_id, artifact, start))
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+    pieces = cast("AsyncGenerator[bytes]", read(start))
     try:  # This is read before the status is sent, so that a missing file or an outage can be reported.
         first = await anext(pieces, b"")
     except NotFoundError:
-        raise NotFoundError(f"The stored copy of {artifact.path} is no longer there.") from None
+        raise NotFoundError(f"The stored copy of {name} is no longer there.") from None
     return StreamingResponse(_up_to(end - start, first, pieces), 206 if wanted else 200, headers, OCTETS)
 
 

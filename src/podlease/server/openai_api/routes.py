@@ -1,17 +1,17 @@
 """The routes under /v1, as the `openai` package calls them."""
 
+import functools
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
 from podlease.errors import NotFoundError
 from podlease.parsing.units import quoted
 from podlease.server.api.submit import IdempotencyKey
 from podlease.server.api.uploads import UploadStore
-from podlease.server.http.downloads import INERT, OCTETS
+from podlease.server.http.downloads import OCTETS, file_response
 from podlease.server.http.openai_errors import documented
 from podlease.server.http.problems import BodyError
 from podlease.server.openai_api.form import receive_form
@@ -99,10 +99,10 @@ def retrieve_a_file(file_id: str, files: Files) -> FileObject:
     },
 )
 async def download_a_file(file_id: str, request: Request, files: Files) -> Response:
-    """The file's content."""
+    """The file's content, or the part of it that a `Range` header asks for."""
     file = await run_in_threadpool(files.get, file_id)
-    headers = {**INERT, "Content-Disposition": "attachment", "Content-Length": str(file.bytes)}
-    return StreamingResponse(files.read(file_id, 0), 200, headers, OCTETS)
+    read = functools.partial(files.read, file_id)
+    return await file_response(request, read, name=file.filename, size=file.bytes, version=file.id)
 
 
 @router.delete("/files/{file_id}", responses=documented(404))

@@ -42,7 +42,7 @@ class BatchService:
         if file.purpose != "batch":
             raise ParameterError("input_file_id", f"{file.id} is a batch's output. Name a file of requests.")
         batch_id, window = new_id(self._context, "batch_"), units.seconds(request.completion_window)
-        job_spec(batch_id, request, None, None)  # This refuses bad `metadata`.
+        job_spec(self._context, batch_id, request, None, None)  # This refuses bad `metadata`.
         self._db.batches.add(batch_id, self._principal.id, request.model_dump(), window, key)
         return self._replayed(request, key) or self.get(batch_id)
 

@@ -14,7 +14,7 @@ from podlease.db.batch_files import FileRecord
 from podlease.errors import NotFoundError
 from podlease.service.access import Principal, visible_file
 from podlease.service.batches.objects import MONTH_SECONDS, FileDeleted, FileObject, ListOf
-from podlease.storage.folder import disk_errors, flush
+from podlease.storage.folder import disk_errors
 
 # A file whose storing was cut short is deleted after this long.
 _STORING_SECONDS = 24 * 3600
@@ -75,8 +75,10 @@ def new_id(context: Context, prefix: str) -> str:
 
 async def store_content(context: Context, key: str, path: Path) -> None:
     """Move a file of this machine to storage."""
-    await asyncio.to_thread(flush, path)
-    await (context.files.bucket or context.files.folder).take({key: path})
+    if context.files.bucket is None:
+        await asyncio.to_thread(context.files.folder.move_in, {key: path})
+    else:
+        await context.files.bucket.take({key: path})
 
 
 async def local_copy(context: Context, file_id: str, scratch: Path) -> Path:

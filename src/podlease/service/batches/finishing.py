@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from podlease.context import Context
@@ -10,8 +10,8 @@ from podlease.db.batch_files import FileRecord
 from podlease.db.batches import BatchRecord
 from podlease.engines.openai_input import LineFault
 from podlease.engines.openai_output import RESULTS_FILE, Tally, add_unanswered, split_results
-from podlease.errors import InputError, NotFoundError, PodleaseError
-from podlease.jobs.views import Job
+from podlease.errors import InputError, NotFoundError
+from podlease.jobs.views import Artifact, Job
 from podlease.service.batches.batches import cancelled_at
 from podlease.service.batches.files import local_copy, new_id, store_content
 from podlease.service.batches.objects import (
@@ -24,7 +24,7 @@ from podlease.service.batches.objects import (
 )
 from podlease.service.jobs import JobService
 from podlease.shared.reasons import Reason
-from podlease.storage.export import DamagedError, export
+from podlease.storage.export import DamagedError, download
 from podlease.storage.folder import disk_errors
 from podlease.storage.job_files import job_prefix
 
@@ -39,19 +39,19 @@ _UNANSWERED = {
 
 async def finish(context: Context, jobs: JobService, batch: BatchRecord, job_id: int, scratch: Path) -> None:
     """Give each request a line in one of the two files, and end the batch. This can be run again."""
-    output, errors, total = scratch / "output.jsonl", scratch / "error.jsonl", batch.requests or 0
+    results, output, errors = (scratch / name for name in (RESULTS_FILE, "output.jsonl", "error.jsonl"))
+    total = batch.requests or 0
     try:
-        await _fetch_results(jobs, job_id, scratch)
+        await _fetch_results(jobs, job_id, results)
         trouble = None
-    except PodleaseError as error:
-        is_outage = not isinstance(error, InputError | DamagedError)
-        if is_outage or context.db.now() < (batch.job_ended_at or 0) + PATIENCE_SECONDS:
+    except (InputError, DamagedError) as error:
+        if context.db.now() < (batch.job_ended_at or 0) + PATIENCE_SECONDS:
             raise
         trouble = str(error)
     job = await asyncio.to_thread(jobs.job, job_id)
     with disk_errors():
-        (scratch / RESULTS_FILE).touch()
-        tally = await asyncio.to_thread(split_results, scratch / RESULTS_FILE, total, output, errors)
+        results.touch()
+        tally = await asyncio.to_thread(split_results, results, total, output, errors)
     status = _status(batch, job, tally)
     if tally.unanswered:
         with contextlib.suppress(NotFoundError), disk_errors():  # A lost input must not cost the answers.
@@ -70,17 +70,22 @@ async def finish(context: Context, jobs: JobService, batch: BatchRecord, job_id:
     context.db.batches.end(batch, outcome.model_dump(), [file for file in (output_file, error_file) if file])
 
 
-async def _fetch_results(jobs: JobService, job_id: int, folder: Path) -> None:
-    """Put the job's results in the folder, if it has any. What is there is fetched even if more is owed."""
+async def _fetch_results(jobs: JobService, job_id: int, target: Path) -> None:
+    """Write the job's results at `target`, if it has any. What is there is fetched even if more is owed."""
+
+    async def read(artifact: Artifact, offset: int) -> AsyncIterator[bytes]:
+        async for piece in jobs.read_artifact(job_id, artifact, offset):
+            yield piece
+            await asyncio.sleep(0)  # Reading this machine's disk never lets the loop turn.
+
     try:
         if (await asyncio.to_thread(jobs.job, job_id)).status != "completed":
             await jobs.rebuild_results(job_id)
     finally:
-        job = await asyncio.to_thread(jobs.job, job_id)
-        wanted = [artifact for artifact in job.artifacts if artifact.path == RESULTS_FILE]
-        exported = await export(wanted, functools.partial(jobs.read_artifact, job_id), folder, replace=True)
-    for error in exported.failed.values():
-        raise error
+        for artifact in (await asyncio.to_thread(jobs.job, job_id)).artifacts:
+            if artifact.path == RESULTS_FILE:
+                with disk_errors():
+                    await download(artifact, read, target)
 
 
 def _status(batch: BatchRecord, job: Job, tally: Tally) -> BatchStatus:

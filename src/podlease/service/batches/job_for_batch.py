@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from podlease.context import Context
 from podlease.engines.openai_input import EMBEDDINGS
 from podlease.errors import InputError, NotFoundError
 from podlease.jobs.file.errors import problems
@@ -51,15 +52,19 @@ def tier_and_model(name: str, tier_models: Mapping[str, str]) -> tuple[str, str]
     )
 
 
-def job_spec(batch_id: str, request: BatchRequest, tier: str | None, model: str | None) -> JobSpec:
+def job_spec(
+    context: Context, batch_id: str, request: BatchRequest, tier: str | None, model: str | None
+) -> JobSpec:
     """The batch's job. Raises `ParameterError` if `metadata` gives one of its fields a bad value."""
     metadata, window = request.metadata or {}, units.seconds(request.completion_window)
+    abilities = [provider.capabilities for provider in context.providers_named().values()]
     job: dict[str, Any] = {
         "name": " ".join(metadata.get("name", "").split()) or batch_id,
         "tier": metadata["tier"] if metadata.get("tier") in TIERS else tier,
         "model": model,
-        "gpu": "auto",
-        "pods": "auto",
+        # `auto` would refuse one's own machine if it has no GPU, and more pods on one machine are no faster.
+        "gpu": "auto" if any(each.runs_image for each in abilities) else None,
+        "pods": None if all(each.is_this_machine for each in abilities) else "auto",
         "timeout": window,
         "wait_for_stock": window,
         "batch": {

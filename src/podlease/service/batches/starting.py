@@ -109,7 +109,7 @@ async def _plan(context: Context, jobs: JobService, batch: BatchRecord, scratch:
         raise _RefusedError(*sorted(faults, key=lambda fault: fault.line or 0))
     context.db.batches.set_requests(batch.id, checked.requests)
     try:
-        spec, fetched = job_spec(batch.id, request, tier, model), FetchedInput({INPUT_NAME: path})
+        spec, fetched = job_spec(context, batch.id, request, tier, model), FetchedInput({INPUT_NAME: path})
         with disk_errors():
             inputs = await asyncio.to_thread(pack_upload, spec, None, packed, fetched=fetched)
         await asyncio.to_thread(flush, packed)
