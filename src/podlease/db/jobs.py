@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, func, insert, select
 
-from podlease.db import outbox
+from podlease.db import outbox, user_budget
 from podlease.db.connections import LOCK_JOB, UPDATE_JOB, Connections
 from podlease.db.events import append_events
 from podlease.db.records import UNDER_WAY, JobDefinition, JobRecord, NewEvent, Submission
@@ -48,13 +48,15 @@ class Jobs:
             return [_record(row) for row in connection.execute(query)]
 
     def add(self, definition: JobDefinition, submission: Submission) -> int:
-        """Store a new job as `queued`, and give its id."""
+        """Store a new job as `queued`, and give its id. Raises `OverBudgetError` if its owner can't pay."""
         with self._connections.write() as connection:
             return self.add_in(connection, definition, submission)
 
     def add_in(self, connection: Connection, definition: JobDefinition, submission: Submission) -> int:
         """As `add`, in the caller's transaction."""
         params = definition.params
+        if submission.parent is None:  # A parent's cap covers its members.
+            user_budget.require_room(connection, submission.owner_id, params.spending_limit, self._now())
         row = {
             **asdict(submission),
             "name": params.name,

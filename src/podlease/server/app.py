@@ -18,6 +18,7 @@ from podlease.server.api import (
     reference,
     streams,
     submit,
+    users,
 )
 from podlease.server.auth import RevocationMiddleware
 from podlease.server.endpoints import EndpointMiddleware
@@ -68,7 +69,7 @@ def create_app(state: ServerState) -> FastAPI:
     app.add_middleware(RevocationMiddleware)
     app.add_middleware(EndpointMiddleware, state=state)
     answer_with_problems(app)
-    for routes in (submit, jobs, streams, events, market, reap, housekeeping, destinations, costs):
+    for routes in (submit, jobs, streams, events, market, reap, housekeeping, destinations, costs, users):
         app.include_router(routes.router, prefix="/api", responses=documented(401, 503))
     app.include_router(openai_routes.router)
     app.include_router(health)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,11 +36,20 @@ from podlease.market.ranking import Ranking, rank
 from podlease.parsing.locations import Location
 from podlease.runners.direct import standby_for
 from podlease.service import direct, housekeeping, pod_access, reaping
-from podlease.service.access import Principal, own_name, require_administrator, visible_job
+from podlease.service.access import (
+    Principal,
+    check_registry,
+    context_for,
+    own_name,
+    providers_for,
+    require_administrator,
+    visible_job,
+)
 from podlease.service.endpoints import Endpoints
 from podlease.service.reports import Reports
 from podlease.service.runner import Idempotency, JobRunner
 from podlease.service.schemas import Cleanup, ReapReport
+from podlease.service.team import Team
 from podlease.shared.formatting import duration
 from podlease.shared.messages import CHECKPOINT, CommandOutput
 from podlease.shared.streams import Relay
@@ -59,7 +68,7 @@ class JobService:
     """
 
     def __init__(self, context: Context, principal: Principal, runner: JobRunner) -> None:
-        self._context, self._db, self._runner = context, context.db, runner
+        self._context, self._db, self._runner = context_for(context, principal), context.db, runner
         self.principal = principal
         # A job's row grows with its artifacts, so to read it for each of them would take quadratic time.
         self._ended: dict[int, JobRecord] = {}
@@ -83,6 +92,7 @@ class JobService:
             if earlier is not None:
                 self._with_files(earlier)
         context, on_server = self._context, self._runner.on_server
+        provider = providers_for(context, self.principal, provider)
         # The pod downloads the files, so they must open with the token that it gets.
         async with self._sources(secrets.get("HF_TOKEN")) as sources:
             if (kind := kind_for(job_file)) is not None:
@@ -114,6 +124,7 @@ class JobService:
                     packed=packed,
                     on_server=on_server,
                 )
+        check_registry(context, self.principal, plan)
         plan.notes.extend(dict.fromkeys(sources.notes))
         at_risk = self._context.files.bucket is None and not plan.definition.params.is_endpoint
         if plan.dearest_price and at_risk and not self._runner.on_server:
@@ -121,6 +132,7 @@ class JobService:
                 f"If this machine sleeps, the results wait on the pod only for `hold` "
                 f"({duration(plan.definition.params.hold)}): set MINIO_ENDPOINT or PODLEASE_URL, or a longer `hold`."
             )
+        plan.warnings.extend(self._limit_warnings(plan))
         return replace(plan, packed=packed)
 
     async def fetch_input(
@@ -302,7 +314,9 @@ class JobService:
     ) -> Ranking:
         """What the providers have for rent, by price, with no job in mind."""
         demand = open_demand(where, count)
-        providers = self._context.providers_named(provider).values()
+        providers = self._context.providers_named(
+            providers_for(self._context, self.principal, provider)
+        ).values()
         return rank(await offers_of(providers, demand, countries, log.warning), demand)
 
     def tier_models(self) -> dict[str, str]:
@@ -333,6 +347,10 @@ class JobService:
         require_administrator(self.principal, "delete a pod that no job has")
         await reaping.delete_stranger(self._context, provider, pod_id)
 
+    def team(self) -> Team:
+        """The users. Raises `ForbiddenError` unless the principal is an administrator."""
+        return Team(self._db, self.principal)
+
     def check_database(self) -> None:
         self._db.tiers.all()
 
@@ -361,6 +379,19 @@ class JobService:
         return contextlib.aclosing(
             Sources(self._context, find_job, prefix_of, on_server=on_server, hub_token=hub_token)
         )
+
+    def _limit_warnings(self, plan: Plan) -> Iterator[str]:
+        """What the principal's own limits would do to the job."""
+        if (user := self._db.users.with_id(self.principal.id)) is None:
+            return
+        if objection := self._db.users.month(user).objection_to(plan.worst_case_usd):
+            yield objection
+        group = plan.definition.group
+        if group is not None and user.max_pods is not None and group.pods > user.max_pods:
+            yield (
+                f"The job asks for {group.pods:,} pods at once, and your limit is {user.max_pods:,}. "
+                "Its members take turns, so it will end later than estimated."
+            )
 
     def _own(self, idempotency: Idempotency) -> Idempotency:
         return replace(idempotency, key=own_name(self.principal, idempotency.key))

@@ -12,7 +12,7 @@ from podlease.db.reports.totals import UnreleasedPod
 from podlease.estimate.forecast import Estimate
 from podlease.jobs.views import Artifact, Event, Job, MissingOutput, Pod
 from podlease.market.offer import Offer
-from podlease.service.access import Principal, visible_job
+from podlease.service.access import Principal, require_administrator, visible_job
 
 # The callers of the service take the reports' types from here, and import nothing of the database.
 __all__ = ["By", "Costs", "Reports", "Spend", "Stretch", "UnreleasedPod", "by_phase"]
@@ -80,17 +80,24 @@ class Reports:
         return totals.unreleased_pods(self._db, self._principal.only_owner)
 
     def jobs_by_status(self) -> dict[str, int]:
-        return totals.jobs_by_status(self._db)
+        return totals.jobs_by_status(self._whole_db())
 
     def swaps_by_reason(self) -> dict[str, int]:
-        return totals.swaps_by_reason(self._db)
+        return totals.swaps_by_reason(self._whole_db())
 
     def reaped_count(self) -> int:
-        return totals.reaped_count(self._db)
+        return totals.reaped_count(self._whole_db())
 
     def latest_timelines(self, limit: int) -> list[list[Stretch]]:
         """The phases of the pods that are gone, among the latest `limit` pods."""
-        return timeline.timelines(self._db, totals.latest_closed_leases(self._db, limit), self._db.now())
+        return timeline.timelines(
+            self._db, totals.latest_closed_leases(self._whole_db(), limit), self._db.now()
+        )
+
+    def _whole_db(self) -> Database:
+        """The database, for a figure that covers everybody's jobs."""
+        require_administrator(self._principal, "see figures about all users' jobs")
+        return self._db
 
     def _visible(self, job_id: int) -> int:
         return visible_job(self._db, self._principal, job_id).id

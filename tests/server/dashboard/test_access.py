@@ -25,7 +25,7 @@ def test_without_a_login_there_is_only_the_form(visitor, db):
 
 
 def test_the_cookie_is_not_the_token_and_opens_only_the_dashboard(visitor):
-    assert "not this server’s token" in visitor.post("/login", data={"token": "wröng"}).text
+    assert "does not know that token" in visitor.post("/login", data={"token": "wröng"}).text
     assert visitor.post("/login").status_code == 401
     assert not visitor.cookies
 

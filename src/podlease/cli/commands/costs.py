@@ -17,7 +17,8 @@ _MONEY = ("work_usd", "startup_usd", "lost_usd", "total_usd")
 
 def costs(
     by: Annotated[
-        Literal["day", "job", "tier", "gpu"], typer.Option(case_sensitive=False, help="What a row is.")
+        Literal["day", "job", "tier", "gpu", "user", "provider"],
+        typer.Option(case_sensitive=False, help="What a row is."),
     ] = "day",
     since: Annotated[
         str | None, typer.Option(metavar="YYYY-MM-DD", help="The first day (UTC). Default: 30 days in all.")

@@ -51,6 +51,7 @@ def jobs(
     if not found:
         return print("No jobs yet. `podlease init` writes a job file to start from.")
     has_parameters = any(job.parameters for job in found)
+    has_users = any(job.owner != "administrator" for job in found)
     rows = [
         (
             job.id,
@@ -60,11 +61,12 @@ def jobs(
             describe.elapsed(job),
             formatting.dollars(job.cost_usd),
             _pod_states(job),
+            *([job.owner] if has_users else []),
             *([formatting.parameters_text(job.parameters)] if has_parameters else []),
         )
         for job in found
     ]
-    headings = ("ID", "Name", "Status", "Started", "Took", "Cost", "Pod")
+    headings = ("ID", "Name", "Status", "Started", "Took", "Cost", "Pod", *(["Owner"] if has_users else []))
     return describe.print_table((*headings, "Parameters") if has_parameters else headings, rows)
 
 
