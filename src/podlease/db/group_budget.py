@@ -30,7 +30,7 @@ def reserve_share(connection: Connection, parent: int, lease: Lease) -> None:
     if lease.deadline_limit == "budget" and lease.deadline < lease.asked_at + 1:
         raise JobError(Reason.BUDGET, "What is left of the group's budget can't pay for another pod.")
     seconds = lease.deadline - lease.asked_at + deadlines.RELEASE_SECONDS
-    lease.share_usd = min(share, seconds * lease.price_per_hour / 3600)
+    lease.share_usd = min(share, seconds * lease.price_per_hour / 3600 + lease.traffic_usd)
 
 
 def next_share(connection: Connection, parent: int, member_id: int, now: float) -> float:
@@ -68,7 +68,8 @@ def _definition(connection: Connection, parent: int) -> JobDefinition:
 
 
 def _free(connection: Connection, parent: int, params: SimParams, now: float) -> float:
-    billed = (func.coalesce(leases.c.ended_at, now) - leases.c.asked_at) * leases.c.price_per_hour / 3600
+    by_time = (func.coalesce(leases.c.ended_at, now) - leases.c.asked_at) * leases.c.price_per_hour / 3600
+    billed = func.coalesce(leases.c.charged_usd, by_time + leases.c.traffic_usd)
     is_reserved = (leases.c.state != "closed") & (leases.c.share_usd > billed)
     of_group = leases.c.job_id.in_(select(members.c.job_id).filter_by(parent=parent))
     was_seen = leases.c.pod_id.is_not(None) | _IS_OPEN
@@ -77,5 +78,5 @@ def _free(connection: Connection, parent: int, params: SimParams, now: float) ->
     for row in connection.execute(select(leases).where(of_group, ~was_seen)):
         lease = Lease(**dict(zip(leases.c.keys(), row, strict=True)))
         # Until its lease is closed, the pod of an unanswered create may bill for as long as it can live.
-        taken += deadlines.unseen_seconds(params, lease, lease.deadline) * lease.price_per_hour / 3600
+        taken += deadlines.unseen_cost(params, lease, lease.deadline)
     return max((params.spending_limit or 0.0) - taken, 0.0)

@@ -55,6 +55,13 @@ class Leases:
         found = self._read(LEASES.where(leases.c.ended_at > moment, leases.c.end_reason.in_(reasons)))
         return sorted(found, key=lambda lease: lease.number)
 
+    def uncharged(self, provider: str, since: float, until: float) -> list[Lease]:
+        """The provider's leases whose pods ended between two times, and whose charges are not recorded."""
+        is_uncharged = leases.c.charged_usd.is_(None) & leases.c.pod_id.is_not(None)
+        return self._read(
+            LEASES.where(leases.c.ended_at.between(since, until), leases.c.provider == provider, is_uncharged)
+        )
+
     def providers_asked_since(self, moment: float) -> set[str]:
         """The providers that have been asked for a pod since then."""
         query = select(_column("provider")).where(leases.c.asked_at > moment).distinct()

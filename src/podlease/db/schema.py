@@ -130,6 +130,8 @@ leases = Table(
     Column("provider", Text),
     Column("account", Text),
     Column("share_usd", Double),
+    Column("traffic_usd", Double, nullable=False, server_default="0"),
+    Column("charged_usd", Double),
     Column("given_up_at", Double),
     Index("leases_by_job", "job_id"),
     Index("leases_by_state", "state"),

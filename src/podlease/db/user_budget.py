@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from sqlalchemy import Connection, func, or_, select
 
 from podlease.db.records import UNDER_WAY
-from podlease.db.reports.charges import MICRO, Charge, counted_until
+from podlease.db.reports.charges import CHARGE_COLUMNS, MICRO, Charge
 from podlease.db.schema import jobs, leases, users
 from podlease.errors import InputError
 from podlease.shared.formatting import dollars
@@ -69,18 +69,15 @@ def month_of(connection: Connection, owner_id: int, budget: float | None, now: f
     began = first_day.timestamp()
     counts = or_(leases.c.ended_at >= began, leases.c.ended_at.is_(None), _PAYER.in_(list(caps)))
     pods = (
-        select(
-            _PAYER.label("payer"), *leases.c["price_per_hour", "asked_at", "ended_at", "deadline", "heard_at"]
-        )
+        select(_PAYER.label("payer"), *leases.c[CHARGE_COLUMNS])
         .join_from(leases, jobs)
         .where(jobs.c.owner_id == owner_id, leases.c.pod_id.is_not(None), counts)
     )
     this_month, by_job = 0, defaultdict[int, int](int)
     for pod in connection.execute(pods):
-        end = counted_until(pod.ended_at, pod.deadline, pod.heard_at, now)
-        charge = Charge(pod.price_per_hour, pod.asked_at, end)
-        this_month += charge.between(began, end)
-        by_job[pod.payer] += charge.between(pod.asked_at, end)
+        charge = Charge.of(pod, now)
+        this_month += charge.between(began, charge.end)
+        by_job[pod.payer] += charge.between(charge.start, charge.end)
     held = sum(max(cap - by_job[job_id] / MICRO, 0.0) for job_id, cap in caps.items())
     return Month(budget, this_month / MICRO, round(held, 6))
 

@@ -24,7 +24,7 @@ def pull_ceiling(boot_seconds: float) -> float:
 def hold_to_budget(lease: Lease, budget_left: float | None) -> None:
     """Bring the lease's deadline forward to when the budget runs out."""
     if budget_left is not None and lease.price_per_hour > 0:
-        seconds = budget_left / lease.price_per_hour * 3600
+        seconds = (budget_left - lease.traffic_usd) / lease.price_per_hour * 3600
         lease.shorten(lease.asked_at + seconds - min(RELEASE_SECONDS, seconds / 8), "budget")
 
 
@@ -44,10 +44,11 @@ def pod_seconds(params: SimParams, run_seconds: float) -> float:
     return start + run_seconds + (params.debug or 0) + grace(params)
 
 
-def worst_case(params: SimParams, price_per_hour: float) -> float:
+def worst_case(params: SimParams, price_per_hour: float, traffic_usd: float = 0.0) -> float:
     """The job's cost in USD if every pod that it may have lives to its deadline."""
-    seconds = params.timeout + (params.watchdogs.swaps + 1) * (pod_seconds(params, 0) + RELEASE_SECONDS)
-    cost = seconds * price_per_hour / 3600
+    pods = params.watchdogs.swaps + 1
+    seconds = params.timeout + pods * (pod_seconds(params, 0) + RELEASE_SECONDS)
+    cost = seconds * price_per_hour / 3600 + pods * traffic_usd
     return cost if params.budget is None else min(cost, params.budget)
 
 
@@ -56,14 +57,17 @@ def budget_left(params: SimParams, leases: Sequence[Lease], now: float) -> float
     if params.spending_limit is None:
         return None
     return params.spending_limit - sum(
-        lease.cost(now) + unseen_seconds(params, lease, now) * lease.price_per_hour / 3600
-        for lease in leases
-        if lease.state != "open"
+        lease.cost(now) + unseen_cost(params, lease, now) for lease in leases if lease.state != "open"
     )
 
 
-def unseen_seconds(params: SimParams, lease: Lease, now: float) -> float:
-    """How long a pod can have billed if an unanswered create made it and no listing has shown it."""
+def unseen_cost(params: SimParams, lease: Lease, now: float) -> float:
+    """The USD that a pod can have cost if an unanswered create made it and no listing has shown it."""
+    seconds = _unseen_seconds(params, lease, now)
+    return seconds * lease.price_per_hour / 3600 + lease.traffic_usd if seconds else 0.0
+
+
+def _unseen_seconds(params: SimParams, lease: Lease, now: float) -> float:
     if lease.pod_id is not None:
         return 0.0
     unclear_at = lease.unclear_at or lease.asked_at

@@ -17,6 +17,11 @@ from podlease.shared.messages import HostReport
 DeadlineLimit = Literal["timeout", "budget"]
 
 
+def pod_cost(seconds: float, price_per_hour: float, traffic_usd: float, charged_usd: float | None) -> float:
+    """The USD that a pod has cost."""
+    return seconds * price_per_hour / 3600 + traffic_usd if charged_usd is None else charged_usd
+
+
 @dataclass
 class Lease:
     """One attempt to rent a pod. A controller works on a copy, and a `Ledger` keeps the one that counts."""
@@ -76,6 +81,11 @@ class Lease:
     end_message: str | None = None
     gpu_type_at_fault: bool = False
 
+    # The USD that the pod's traffic is expected to cost, beside its price by the hour.
+    traffic_usd: float = 0.0
+    # All that the provider has charged for the pod. Once it is known, it replaces what was worked out.
+    charged_usd: float | None = None
+
     @property
     def machine_id(self) -> str | None:
         """The machine that was rented, where its offer named one."""
@@ -88,7 +98,9 @@ class Lease:
         return max(0.0, (now if self.ended_at is None else self.ended_at) - self.asked_at)
 
     def cost(self, now: float) -> float:
-        return self.billed_seconds(now) * self.price_per_hour / 3600
+        if self.pod_id is None:
+            return 0.0
+        return pod_cost(self.billed_seconds(now), self.price_per_hour, self.traffic_usd, self.charged_usd)
 
     def describe(self) -> str:
         if self.pod_id is None:
@@ -160,6 +172,8 @@ class Lease:
         """From `open` to `releasing`: the pod gets no more work. The first reason that is given stands."""
         if self.state == "open":
             self.state, self.end_reason, self.given_up_at = "releasing", reason, at
+            if not self.work_sent:  # It has downloaded its image at most.
+                self.traffic_usd = self.agreement.get("pull_usd", 0.0)
         if message and self.end_message is None and self.end_reason in (None, reason):
             self.end_message, self.gpu_type_at_fault = message, gpu_type_at_fault
 
@@ -167,7 +181,16 @@ class Lease:
         """To `closed`: the provider has confirmed that nothing of the lease is left."""
         self.state, self.ended_at = "closed", ended_at
 
+    def end_by_deadline(self) -> None:
+        """The pod was found stopped, so its GPUs did not bill past its deadline, however late it was deleted."""
+        if self.ended_at is not None:
+            self.ended_at = min(self.ended_at, self.deadline)
+
+    def record_charge(self, usd: float) -> None:
+        if self.state == "closed":
+            self.charged_usd = usd
+
     def reopen(self) -> None:
         """From `closed` back to `releasing`: a pod has turned up after all, or still may."""
         if self.state == "closed":
-            self.state, self.ended_at = "releasing", None
+            self.state, self.ended_at, self.charged_usd = "releasing", None, None

@@ -30,6 +30,8 @@ class Capabilities:
     listing_seconds: float = 5.0
     # A stopped pod's disk bills on, and the pod can't delete itself.
     bills_stopped_pods: bool = False
+    # Its `charges` tells what each pod has really cost.
+    reports_charges: bool = False
     # A job can reach nothing of its host or of other jobs. Otherwise a server keeps the provider from its users.
     is_sandbox: bool = True
 

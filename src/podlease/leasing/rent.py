@@ -170,6 +170,9 @@ class Renter:
             each for each in ranking.accepted if (each.provider, each.id) not in self._rejected_offers
         ]
         accepted = failed_last(accepted, config)
+        if any(offer.traffic_usd for offer in accepted) and (left := self._ledger.budget_left()) is not None:
+            # An offer whose traffic alone uses the budget up would end the search, so it is tried last.
+            accepted.sort(key=lambda offer: offer.traffic_usd + offer.price_per_hour / 60 >= left)
         # Stock is a hint, so each provider's best offers that are said to be sold out are still worth a request.
         long_shots: list[Offer] = []
         for offer in (each for each in accepted if not each.in_stock):
@@ -299,6 +302,7 @@ class Renter:
 
     def _new_lease(self, offer: Offer) -> Lease:
         token, now = self._world.token, self._world.now()
+        terms = {"machine_id": offer.machine_id, "pull_usd": offer.pull_usd, "spot": offer.spot}
         lease = Lease(
             id=token(),
             token=token(32),
@@ -308,9 +312,10 @@ class Renter:
             cloud=offer.cloud,
             price_per_hour=offer.price_per_hour,
             agreement=agree(offer, self._demand.at(offer.provider))
-            | ({"machine_id": offer.machine_id} if offer.machine_id else {}),
+            | {name: value for name, value in terms.items() if value},
             asked_at=now,
             deadline=now + self._config.timeout_seconds,
+            traffic_usd=offer.traffic_usd,
         )
         hold_to_budget(lease, self._ledger.budget_left())
         if lease.deadline_limit == "budget" and lease.deadline < now + 1:

@@ -23,6 +23,7 @@ from podlease.leasing.ledger import Ledger, MemoryLedger
 from podlease.leasing.listing import Listing, PartialListingError
 from podlease.leasing.readiness import is_still_pulling
 from podlease.leasing.release import NO_ANSWER, absence_proves, pods_of, try_release
+from podlease.lifecycle.charges import record_charges
 from podlease.lifecycle.driver import is_driven
 from podlease.lifecycle.groups.abandoned import close_if_over
 from podlease.lifecycle.pod_link.session import LEASE_EXPIRED
@@ -144,6 +145,8 @@ async def sweep(
                 elif (result := await _outcome(context, provider, job)) is not None:
                     await settle(context, job, result)
                     report.closed_jobs.append(job.id)
+    if not dry_run:
+        await record_charges(db, provider)
     if partial is not None:
         raise partial
     return report
@@ -168,6 +171,8 @@ async def _why_over(
         return "the job has ended" if job.ended else "its lease was given up"
     if now >= lease.deadline:
         return "its deadline has passed"
+    if _bills_while_stopped(provider, pods) and not is_driven(job, now):
+        return "it is stopped, and its disk bills on"
     if lease.ready_at is None and now >= lease.asked_at + _boot_allowance(context, job, now):
         # This database may be a copy, made before the pod answered the controller that really has it.
         with contextlib.suppress(NetworkError, HostError):
@@ -183,6 +188,10 @@ async def _why_over(
             return None
         return "it never answered"
     return None
+
+
+def _bills_while_stopped(provider: GPUProvider, pods: list[GPUInstance]) -> bool:
+    return provider.capabilities.bills_stopped_pods and bool(pods) and pods[0].status == "stopped"
 
 
 def _boot_allowance(context: Context, job: JobRecord, now: float) -> float:
@@ -203,6 +212,8 @@ async def _delete(context: Context, provider: GPUProvider, record: Lease, listin
     if not pods_of(listing, lease, ledger):
         lease.ended_at = await results.latest_billed_time(record)
     gone = await _try_until_gone(provider, lease, ledger, deleted)
+    if gone and _bills_while_stopped(provider, listing.of_lease(lease.id)):
+        db.leases.change(record.job_id, None, record.id, Lease.end_by_deadline)
     if gone and deleted:
         db.events.add(record.job_id, "reaped", record.id, id=lease.pod_id, why=why)
     return gone

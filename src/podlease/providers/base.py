@@ -156,6 +156,10 @@ class GPUProvider(ABC):
         """What the host's log says of the pod's start. By default its lines are shown, and not interpreted."""
         return StartReport(await self.system_log(instance_id))
 
+    async def charges(self, since: float) -> dict[str, float]:
+        """The USD charged for each pod since then, by its id. Only a provider that `reports_charges` is asked."""
+        return {}
+
     async def in_countries(self, data_center: str | None, countries: Sequence[str]) -> bool:
         """Whether a data center is known to lie in one of the countries."""
         return True

@@ -6,11 +6,23 @@ So however a pod's life is cut up, by purpose, phase or day, the pieces add up t
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from podlease.leasing.lease import Lease
+from sqlalchemy import Row
+
+from podlease.leasing.lease import Lease, pod_cost
 
 MICRO = 1_000_000
+# The columns of a lease that `Charge.of` reads.
+CHARGE_COLUMNS = (
+    "price_per_hour",
+    "traffic_usd",
+    "charged_usd",
+    "asked_at",
+    "ended_at",
+    "deadline",
+    "heard_at",
+)
 
 Purpose = Literal["work", "startup", "lost"]
 
@@ -31,6 +43,15 @@ class Charge:
     price_per_hour: float
     start: float
     end: float
+
+    @classmethod
+    def of(cls, pod: Lease | Row[*tuple[Any, ...]], now: float) -> "Charge":
+        """The charge of a lease that has a pod. What is not billed by the hour is spread over the pod's life."""
+        end = max(pod.asked_at, counted_until(pod.ended_at, pod.deadline, pod.heard_at, now))
+        price, seconds = pod.price_per_hour, end - pod.asked_at
+        if seconds and (pod.traffic_usd or pod.charged_usd is not None):
+            price = pod_cost(seconds, price, pod.traffic_usd, pod.charged_usd) * 3600 / seconds
+        return cls(price, pod.asked_at, end)
 
     def between(self, start: float, end: float) -> int:
         return self._until(end) - self._until(start)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from sqlalchemy import case, func, or_, select
 
 from podlease.db.database import Database
-from podlease.db.reports.charges import MICRO, Charge, Purpose, counted_until
+from podlease.db.reports.charges import CHARGE_COLUMNS, MICRO, Charge, Purpose
 from podlease.db.schema import events, jobs, leases
 from podlease.errors import InputError
 from podlease.shared.reasons import LOST_REASONS
@@ -33,8 +33,8 @@ _LAST_PROGRESS = (
 )
 _PODS = (
     select(
-        *leases.c["job_id", "gpu_type", "price_per_hour", "asked_at", "ended_at", "run_at", "end_reason"],
-        *leases.c["deadline", "heard_at"],
+        *leases.c["job_id", "gpu_type", "run_at", "end_reason"],
+        *leases.c[CHARGE_COLUMNS],
         case((_GIVEN_UP, _LAST_PROGRESS)).label("progress_at"),
         *jobs.c["name", "tier", "owner"],
         func.coalesce(leases.c.provider, jobs.c.provider).label("provider"),
@@ -125,8 +125,7 @@ def costs(
         query = query.where(jobs.c.owner_id == owner_id)
     with db.connections.read() as connection:
         for number, pod in enumerate(connection.execute(query.execution_options(yield_per=1000))):
-            last = counted_until(pod.ended_at, pod.deadline, pod.heard_at, now)
-            charge = Charge(pod.price_per_hour, pod.asked_at, last)
+            charge = Charge.of(pod, now)
             group = None if by == "day" else getattr(pod, _GROUPED_BY[by]) or "none"
             for purpose, start, end in charge.purposes(
                 given_up=pod.end_reason in LOST_REASONS,

@@ -75,7 +75,7 @@ def pod_view(lease: Lease, now: float) -> Pod:
             "lease_id": lease.id,
             "state": "unconfirmed" if is_overdue else _STATES[lease.state],
             "billed_seconds": round(seconds, 2),
-            "cost_usd": round(seconds * lease.price_per_hour / 3600, 6),
+            "cost_usd": round(lease.cost(lease.asked_at + seconds), 6),
             "created_at": _time(lease.asked_at),
             "deadline": _time(lease.deadline),
         }

@@ -7,7 +7,7 @@ from itertools import pairwise
 from sqlalchemy import Connection, bindparam, select
 
 from podlease.db.database import Database
-from podlease.db.reports.charges import MICRO, Charge, billed_seconds
+from podlease.db.reports.charges import MICRO, Charge
 from podlease.db.schema import events, jobs
 from podlease.leasing.lease import Lease
 
@@ -47,7 +47,7 @@ def timelines(db: Database, records: Sequence[Lease], now: float) -> list[list[S
     found = []
     with db.connections.read() as connection:
         for lease in records:
-            charge = Charge(lease.price_per_hour, lease.asked_at, lease.asked_at + billed_seconds(lease, now))
+            charge = Charge.of(lease, now) if lease.pod_id else Charge(0, lease.asked_at, lease.asked_at)
             marks = list(_marks(connection, lease))
             ended_at = connection.scalar(_JOB_END, {"job": lease.job_id})
             over = charge.end if ended_at is None else charge.within(ended_at)

@@ -40,6 +40,7 @@ async def _successor(group: Group, member: Member) -> NewMember | None:
         timeout -= sum(lease.run_seconds for lease in leases)
         last = leases[-1]
         needed = 2 * ((last.run_at or last.asked_at) - last.asked_at) * last.price_per_hour / 3600
+        needed += last.traffic_usd
     else:
         # A member that could rent nothing spent nothing. Doubling its need keeps it from trying for ever.
         needed = _RESTART_FACTOR * spent if spent else 2 * member.least_usd

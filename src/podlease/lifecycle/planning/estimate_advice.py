@@ -39,7 +39,8 @@ def limit_warnings(definition: JobDefinition, offer: Offer, *, on_server: bool) 
     if params.budget is not None and estimate.usd > params.budget:
         limits.append(f"its budget of {dollars(params.budget)}")
         lines.append(f"budget: {math.ceil(estimate.usd_high * 100) / 100:.2f}")
-        seconds = min(seconds, params.budget / offer.price_per_hour * 3600 - estimate.startup_seconds)
+        paid_for = (params.budget - offer.traffic_usd) / offer.price_per_hour * 3600
+        seconds = min(seconds, paid_for - estimate.startup_seconds)
     share = min(1.0, max(0.0, seconds) / max(estimate.run_seconds, 0.01))
     yield (
         f"The job is not expected to end within {' and '.join(limits)}. It would stop after about "

@@ -96,7 +96,8 @@ class Plan:
         params, group = self.definition.params, self.definition.group
         if group is not None:
             return min(group.worst_case_usd, params.budget or math.inf)
-        return deadlines.worst_case(params, self.dearest_price)
+        traffic_usd = max((offer.traffic_usd for offer in self.ranking.accepted), default=0.0)
+        return deadlines.worst_case(params, self.dearest_price, traffic_usd)
 
     @property
     def hold_usd(self) -> float:

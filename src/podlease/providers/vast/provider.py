@@ -87,6 +87,7 @@ class VastProvider(GPUProvider):
             pods_are_remote=self.api_url.startswith(_REAL_API),
             listing_seconds=LISTING_SECONDS,
             bills_stopped_pods=True,
+            reports_charges=True,
         )
 
     async def offers(self, *, count: int = 1, countries: Sequence[str] = ()) -> list[Offer]:
@@ -153,6 +154,9 @@ class VastProvider(GPUProvider):
         if (said := (self._status_messages or {}).get(instance_id)) and said not in lines:
             lines.append(said)
         return StartReport(lines, pull_marks(lines), _ENDLESS_STARTS if any(map(blames_image, lines)) else 0)
+
+    async def charges(self, since: float) -> dict[str, float]:
+        return await self._api.charges(since, self.world.now())
 
     async def in_countries(self, data_center: str | None, countries: Sequence[str]) -> bool:
         return country_of(data_center) in {code.upper() for code in countries}
