@@ -76,6 +76,9 @@ class SimParams(BaseModel):
     engine_config: dict[str, Any]
     # The least download speed of a host, in megabits a second.
     network_mbps: float | None = None
+    # Whether it accepts pods that can be taken away, and hosts that their marketplace has not tested.
+    spot: bool = False
+    unverified_hosts: bool = False
     # After a failed `setup` or `run`, the pod waits for its user until it has been idle this long.
     debug: float | None = None
     # The most that the job's plan said it could cost, in USD. The plan sets it.
@@ -120,6 +123,8 @@ def resolve(spec: JobSpec, routing: ModelRouting, *, cap_timeout: bool = False) 
         max_price=_given(spec.max_price, tiers.TIER_MAX_PRICE_USD[tier] * spec.gpu.count),
         budget=spec.budget,
         network_mbps=spec.network,
+        spot=spec.spot,
+        unverified_hosts=spec.unverified_hosts,
         timeout=min(timeout, tiers.TIER_TIMEOUTS[tier]) if cap_timeout else timeout,
         wait_for_stock=_given(spec.wait_for_stock, tiers.WAIT_FOR_STOCK_S),
         hold=_given(spec.hold, spec.engine_kind.hold_seconds or tiers.HOLD_S),

@@ -168,6 +168,8 @@ class JobSpec(Section):
         fields.list_of("Two-letter ISO codes", split=r"[,;\s]"),
     ] = Field(default=[])
     network: Annotated[float, bounded(units.megabits_a_second, 1, 400_000, "Mbps", "500Mbps")] | None = None
+    spot: fields.Flag = False
+    unverified_hosts: fields.Flag = False
     max_price: Annotated[float, bounded(units.usd_an_hour, 0.0001, 1000, "USD an hour", "$2.50")] | None = (
         None
     )

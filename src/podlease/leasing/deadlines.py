@@ -13,6 +13,8 @@ SEARCH_SECONDS = 20.0
 LATE_POD_SECONDS = 120.0
 # This much of a budget is kept back for the time that a deletion takes.
 RELEASE_SECONDS = 10.0
+# A job that has been outbid this often rents on demand from then on.
+MAX_OUTBIDS = 2
 _PULL_WINDOWS = 5
 
 
@@ -46,7 +48,7 @@ def pod_seconds(params: SimParams, run_seconds: float) -> float:
 
 def worst_case(params: SimParams, price_per_hour: float, traffic_usd: float = 0.0) -> float:
     """The job's cost in USD if every pod that it may have lives to its deadline."""
-    pods = params.watchdogs.swaps + 1
+    pods = params.watchdogs.swaps + 1 + (MAX_OUTBIDS if params.spot else 0)
     seconds = params.timeout + pods * (pod_seconds(params, 0) + RELEASE_SECONDS)
     cost = seconds * price_per_hour / 3600 + pods * traffic_usd
     return cost if params.budget is None else min(cost, params.budget)

@@ -91,6 +91,10 @@ class Lease:
         """The machine that was rented, where its offer named one."""
         return self.agreement.get("machine_id")
 
+    def is_outbid(self, pod: GPUInstance) -> bool:
+        """Whether the lease is a bid, and its pod has been stopped. No provider says who stopped it."""
+        return bool(self.agreement.get("spot")) and pod.status == "stopped"
+
     def billed_seconds(self, now: float) -> float:
         """The time from the request for the pod to its deletion: what the provider bills, or a little more."""
         if self.pod_id is None:

@@ -195,13 +195,15 @@ class StartingPod:
         while True:
             price = lease.price_per_hour
             await asyncio.sleep(max(self.provider.capabilities.listing_seconds, 0.5))
+            now, pods = self.provider.world.now(), None
             with contextlib.suppress(*NO_ANSWER):
-                now = self.provider.world.now()
                 pods = pods_of(await self.provider.listing_of(lease).fresh(), lease, self.ledger)
-                if not pods and absence_proves(self.provider, lease, now):
-                    raise HostError(Reason.POD_LOST, f"Pod {lease.pod_id} disappeared as it started.")
-                if pods and pods[0].status in ("error", "stopped", "unresponsive"):
-                    await self._give_up(f"its state is `{pods[0].status}`")
+            if pods == [] and absence_proves(self.provider, lease, now):
+                raise HostError(Reason.POD_LOST, f"Pod {lease.pod_id} disappeared as it started.")
+            if pods and lease.is_outbid(pods[0]):
+                raise HostError(Reason.OUTBID, f"Pod {lease.pod_id} was outbid as it started.")
+            if pods and pods[0].status in ("error", "stopped", "unresponsive"):
+                await self._give_up(f"its state is `{pods[0].status}`")
             if is_over(lease.price_per_hour, price):
                 self._hold_to_new_price()
 

@@ -37,13 +37,21 @@ def recent_failures(db: Database) -> list[Lease]:
     ]
 
 
+def has_stopped_bidding(leases: Sequence[Lease]) -> bool:
+    """Whether the job with these leases has been outbid so often that it rents on demand."""
+    return sum(lease.end_reason == Reason.OUTBID for lease in leases) >= deadlines.MAX_OUTBIDS
+
+
 def provider_config(
     job_id: int, definition: JobDefinition, leases: Sequence[Lease], recent: Sequence[Lease] = ()
 ) -> GPUProviderConfig:
     """What the job's next pod must be. `leases` are the job's own, and `recent` are the `recent_failures`."""
     params = definition.params
     duds = [lease for lease in leases if lease.end_reason in SWAP_REASONS]
-    failed = [*duds, *(lease for lease in recent if lease.job_id != job_id)]
+    demand, outbid = definition.demand, [lease for lease in leases if lease.end_reason == Reason.OUTBID]
+    if has_stopped_bidding(leases):  # A pod that is rented on demand can't be outbid, on any machine.
+        demand, outbid = demand.model_copy(update={"spot": False}), []
+    failed = [*duds, *outbid, *(lease for lease in recent if lease.job_id != job_id)]
     community_failed_to_boot = any(dud.cloud == "COMMUNITY" and not dud.checked for dud in duds)
     return GPUProviderConfig(
         gpu_type=params.tier_gpu_type,
@@ -59,7 +67,7 @@ def provider_config(
         boot_seconds=params.watchdogs.boot,
         lease_seconds=params.watchdogs.lease,
         hold_seconds=params.hold,
-        demand=definition.demand,
+        demand=demand,
         exclude_gpu_types=tuple(dud.gpu_type for dud in duds if dud.gpu_type and dud.gpu_type_at_fault),
         failed_hosts=tuple(
             FailedHost(each.provider, each.gpu_type, each.cloud, each.data_center, each.machine_id)

@@ -208,7 +208,10 @@ async def _delete(context: Context, provider: GPUProvider, record: Lease, listin
     results = Results(context, db.jobs.get(record.job_id), db.jobs.definition(record.job_id), ledger)
     manifest = await results.manifest_if_quick(record)
     finished = manifest.result if manifest is not None and manifest.result.owner == "job" else None
-    ledger.releasing(lease, Reason.LEASE_EXPIRED if finished is None else finished.reason or Reason.COMPLETED)
+    # A job that was outbid can still be attached to, and then goes on with another pod.
+    is_outbid = db.now() < record.deadline and any(map(record.is_outbid, listing.of_lease(record.id)))
+    unfinished = Reason.OUTBID if is_outbid else Reason.LEASE_EXPIRED
+    ledger.releasing(lease, unfinished if finished is None else finished.reason or Reason.COMPLETED)
     if not pods_of(listing, lease, ledger):
         lease.ended_at = await results.latest_billed_time(record)
     gone = await _try_until_gone(provider, lease, ledger, deleted)

@@ -114,6 +114,8 @@ class JobSteps:
         else:
             await self._check_may_rent(leases)
             self._status("provisioning")
+            if leases and leases[-1].end_reason == Reason.OUTBID and orders.has_stopped_bidding(leases):
+                self.ledger.note(f"The job was outbid {deadlines.MAX_OUTBIDS} times, so it rents on demand.")
         config = orders.provider_config(
             self._id, self._definition, self._db.leases.of_job(self._id), orders.recent_failures(self._db)
         )
@@ -181,7 +183,7 @@ class JobSteps:
         finished = await (self.results.finished() if is_gone else self.results.finished_if_quick())
         if finished is not None:
             return finished
-        if result.reason in (Reason.POD_LOST, Reason.POD_UNREACHABLE, Reason.LEASE_EXPIRED):
+        if result.reason in (Reason.POD_LOST, Reason.OUTBID, Reason.POD_UNREACHABLE, Reason.LEASE_EXPIRED):
             return result
         with contextlib.suppress(FaultError, PodRestartedError):
             session = self._session()
@@ -197,6 +199,8 @@ class JobSteps:
     async def may_swap(self, fault: Result) -> bool:
         if self.results.heard_verdict() is not None:
             return False
+        if fault.reason == Reason.OUTBID:  # It can't happen for ever, as the job soon stops bidding.
+            return True
         earlier = self._swaps(self._db.leases.of_job(self._id)[:-1])
         if (
             fault.reason == Reason.STUCK and Reason.STUCK in earlier

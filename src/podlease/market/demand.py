@@ -170,6 +170,8 @@ def demand_for(params: "SimParams", needs: ModelNeeds | None, *, rented: bool) -
         cloud_binding=params.cloud_binding,
         notes=notes,
         network_mbps=params.network_mbps,
+        spot=params.spot,
+        unverified_hosts=params.unverified_hosts,
         timeout=params.timeout,
     )
 

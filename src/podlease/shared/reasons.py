@@ -13,6 +13,7 @@ class Reason(StrEnum):
     STUCK = "stuck"
     LLM_ERRORS = "llm_errors"
     SLOW_POD = "slow_pod"
+    OUTBID = "outbid"  # a spot pod was taken away, which uses up no swap
 
     # The job's own end.
     ENGINE_FAILED = "engine_failed"
@@ -63,6 +64,7 @@ SWAP_REASONS = (
 # A pod that ends for one of these was given up with its work undone, so part of its cost is lost.
 LOST_REASONS = (
     *SWAP_REASONS,
+    Reason.OUTBID,
     Reason.LEASE_EXPIRED,
     Reason.REPLACED,
     Reason.UNANSWERED,

@@ -12,6 +12,7 @@ from support.simulation.rig import Rig
 from podlease.errors import SupersededError
 from podlease.shared.messages import Result
 from podlease.testing.machines.faults import Host
+from podlease.testing.vast import Traps
 from podlease.testing.virtual_time import DeadlockError, TimeLimitError, run_virtual
 
 # Short, so that a seed is cheap. The defaults have tests of their own.
@@ -221,6 +222,18 @@ class Play:
         for pod in self.rig.emulator.pods[-1:]:
             getattr(self.rig.emulator, action)(pod.id, **options or {})
 
+    def outbid(self, _, seconds):
+        vast = self.rig.emulator.of["vast"]
+        for pod in vast.pods[-1:]:
+            if vast.contract(pod).is_bid and pod.billing:
+                vast.outbid(pod.id, seconds)
+
+    def vast_trap(self, _, name, value, seconds=None):
+        traps = self.rig.emulator.of["vast"].traps
+        if seconds is not None:
+            self.later(seconds, setattr, traps, name, getattr(Traps(), name))
+        setattr(traps, name, value)
+
     def agent_crashes(self, _):
         for pod in self.rig.emulator.pods[-1:]:
             self.rig.backend.machine(pod).crash_agent()
@@ -324,7 +337,30 @@ def from_seed(seed, providers="runpod"):
     scenario = _scenario(rng, seed)
     while seed % 5 == 0 and not scenario.is_mild:
         scenario = _scenario(rng, seed)
+    if "vast" in providers and seed % 5:
+        _add_vasts_faults(random.Random(f"vast {seed}"), scenario)
     return replace(scenario, providers=providers)
+
+
+def _add_vasts_faults(rng, scenario):
+    """These have a generator of their own, so a seed draws the same faults for every provider beside them."""
+
+    def when():
+        return rng.choice([("events", rng.randint(1, 8), 0), round(rng.expovariate(1 / 15), 2) + 0.01])
+
+    if rng.random() < 0.5:
+        scenario.job["spot"] = True
+        for _ in range(rng.randint(1, 4)):
+            scenario.incidents.append(Incident(when(), "outbid", (rng.choice([None, 3, 40, 400]),)))
+    if rng.random() < 0.5:
+        faults = [
+            (when(), "pod", ("stop",)),
+            (0, "vast_trap", ("stopped_creates", rng.randint(1, 2))),
+            (0, "vast_trap", ("false_failures", rng.randint(1, 2))),
+            (when(), "vast_trap", ("two_factor", True, rng.choice([10, 200]))),
+            (when(), "vast_trap", ("daily_rows", 0, 200)),
+        ]
+        scenario.incidents.append(Incident(*rng.choice(faults)))
 
 
 def endpoint_from_seed(seed, providers="runpod"):

@@ -28,6 +28,7 @@ REFUSED = "the API refused to delete"
 UNKNOWN = "the API answered 404 for a pod that existed"
 NO_TERMS = "a wrong clock or price, before any controller gave the pod its terms"
 STRAY = "the pod of an unanswered create, which no controller was there to find"
+STOPPED = "a stopped pod's disk, and no controller was there"
 UNKNOWN_PRICE = "a price above the offer, which an unanswered create kept from the controller"
 
 
@@ -150,11 +151,16 @@ class Witness:
         bills, excuses = rig.emulator.bill(), {}
         for machine in machines:
             ended, bound = machine.pod.billed[-1][1] or now, self._bound(machine)
+            # A pod that was outbid can end itself only once its host has started it again.
+            back_at = machine.pod.started_at if len(machine.pod.billed) > 1 else None
+            bound = max(bound, back_at or 0)
             excuse = self._excuse(machine, ended, bound)
-            excuses[machine.pod.id] = excuse or self._stray(machine) or self._unknown_price(machine)
+            excuses[machine.pod.id] = (
+                excuse or self._stray(machine) or self._unknown_price(machine) or self._stopped(machine)
+            )
             if ended > bound + SLACK_SECONDS:
                 self._over(excuse, "bounded life", f"{machine.pod.id} lived {ended - bound:.0f} s too long")
-            if ended > (idle := self._idle_bound(machine)) + SLACK_SECONDS:
+            if ended > (idle := max(self._idle_bound(machine), back_at or 0)) + SLACK_SECONDS:
                 detail = f"{machine.pod.id} lived {ended - idle:.0f} s past its idle time"
                 self._over(self._excuse(machine, ended, idle), "idle pods end", detail)
         bill = sum(bills[pod_id] for pod_id in excuses)
@@ -163,7 +169,7 @@ class Witness:
             within = sum(bills[pod_id] for pod_id in excuses if not excuses[pod_id]) <= params.budget
             excuse = excuses[max(filter(excuses.get, excuses), key=bills.get)] if within else None
             self._over(excuse, "within budget", f"${bill:.4f} of ${params.budget:.4f}")
-        if sum(machine.ordered for machine in machines) > params.watchdogs.swaps + 1:
+        if sum(machine.ordered for machine in machines) > params.watchdogs.swaps + 1 + 2 * params.spot:
             self.broken("bounded swaps", "too many pods were given work")
         if any(pod.deleted_at is not None for pod in self.foreign):
             self.broken("others' pods are untouched", "one was deleted")
@@ -214,6 +220,16 @@ class Witness:
         if not machine.has_terms and (machine.quirks.skew < 0 or pod.host.cost_factor > 1):
             return NO_TERMS
         return None
+
+    def _stopped(self, machine):
+        """A stopped pod on Vast can't delete itself, so a controller that is there must do that soon."""
+        pod, vast = machine.pod, self._rig.emulator.of.get("vast")
+        stopped_at, gone_at = pod.billed[-1][1] or NEVER, pod.deleted_at or self._rig.now()
+        if vast is None or pod not in vast.history or gone_at <= stopped_at + 2 * RECOVERY_SECONDS:
+            return None
+        if not self._unattended(machine.job_id, stopped_at, gone_at):
+            self.broken("stopped pods are destroyed", f"{pod.id} was left for {gone_at - stopped_at:.0f} s")
+        return STOPPED
 
     def _unknown_price(self, machine):
         leases = self._rig.db.leases.named([machine.lease_id])

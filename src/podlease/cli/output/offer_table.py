@@ -90,7 +90,7 @@ def _table(offers: list[Offer], width: int, several: bool, *, numbered: bool, he
             *([offer.provider] if several else []),
             offer.cloud or offer.machine_id or offer.provider,
             f"{offer.price_per_hour:.2f}",
-            offer.stock or "-",
+            "spot" if offer.spot else offer.stock or "-",
         )
         table.add_row(*map(Text, cells))
     return table

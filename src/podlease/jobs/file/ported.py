@@ -18,7 +18,7 @@ _GROUPS = {
     ("nodes", "num_nodes"): "A job runs on one pod. For several GPUs in it, write `gpu: {count: 2}`.",
     ("python", "nvcc"): "The `image` decides that. Name one, or remove the key.",
     ("ports", "port", "service"): "A job opens no ports. Its engine reaches the model at $OPENAI_BASE_URL.",
-    ("spot_policy", "use_spot"): "Remove it. Limit the price with `max_price` or `budget`.",
+    ("spot_policy", "use_spot"): "Write `spot: true` to accept pods that can be taken away, or remove it.",
     ("retry", "job_recovery"): "A failed pod is replaced anyway. To wait for a GPU, set `wait_for_stock`.",
     ("idle_duration", "autostop"): "Remove it, as the pod is deleted when the job ends.",
 }

@@ -107,6 +107,8 @@ class PodSession:
             return
         if not pods and not was_listed and not absence_proves(self._provider, self.lease, now):
             return
+        if pods and self.lease.is_outbid(pods[0]) and now < self.lease.deadline:
+            raise HostError(Reason.OUTBID, f"Pod {self.lease.pod_id} was outbid.")
         as_heard = replace(self.lease, heard_at=self._heard_at or self.lease.heard_at)
         if may_have_ended_itself(self._params, as_heard, now, in_touch=self._heard_at is not None):
             if self._heard_at is not None and now - self._heard_at < 30:

@@ -55,6 +55,8 @@ class VastEmulator(BaseEmulator):
         )
         self.traps = traps or Traps()
         self._vast = Api(fleet, API_KEY, url, machines, self.traps)
+        # A test may change this list.
+        self.machines = self._vast.machines
         self._url = httpx.URL(url)
         super().__init__(self._vast, url=url, api_url=url, latency=latency)
 
@@ -70,7 +72,7 @@ class VastEmulator(BaseEmulator):
 
     def contract(self, pod: Pod) -> Contract:
         """The pod's machine, disk and kind of rental."""
-        return self._vast.contracts.get(pod.id) or Contract(self._vast.machines[0])
+        return self._vast.contracts.get(pod.id) or Contract(self.machines[0])
 
     def bill(self) -> dict[str, float]:
         """USD so far for each pod of `history`, with its disk and its traffic."""
