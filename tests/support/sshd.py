@@ -25,7 +25,7 @@ from podlease.settings import Settings
 
 USER = pwd.getpwuid(os.geteuid()).pw_name
 # Ends the server when this process's pipe closes, so that a test run that is killed leaves none behind.
-_TETHER = 'exec 3<&0; (read -r _ <&3; kill $$) & exec "$@"'
+_TETHER = 'exec 3<&0; (read -r _ <&3; kill $$ 2>/dev/null) & exec "$@"'
 _SERVER = {
     "PidFile": "none",
     "StrictModes": "no",

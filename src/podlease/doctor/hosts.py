@@ -12,6 +12,9 @@ from podlease.providers.ssh.connection import UnusableHostError
 from podlease.providers.ssh.host import HostFacts
 from podlease.providers.ssh.offers import no_vllm
 
+# Inside the check's own limit, so that a host that hangs does not hide what the others said.
+HOST_SECONDS = 27
+
 
 async def check_hosts(context: Context) -> Finding:
     """A line or more on each host. The check fails if any host can run no job at all."""
@@ -21,7 +24,7 @@ async def check_hosts(context: Context) -> Finding:
     provider = context.provider(SshProvider.name)
     assert isinstance(provider, SshProvider)
     lines, errors, warned = [], [], False
-    for host, found in (await provider.inspect_hosts()).items():
+    for host, found in (await provider.inspect_hosts(HOST_SECONDS)).items():
         if isinstance(found, HostFacts):
             warnings = _warnings(host, found)
             lines += [_summary(host, found), *warnings]
@@ -40,14 +43,14 @@ def _summary(host: str, facts: HostFacts) -> str:
     models = Counter(card.properties.get(MODEL, "unnamed GPU") for card in facts.cards)
     cards = ", ".join(f"{count} × {model}" for model, count in models.items())
     gpus = f"{cards} ({sum(card.free for card in facts.cards)} free)" if cards else "no GPU"
-    return f"{host} has {gpus}, Python {facts.python}{f', and {facts.vllm}' if facts.vllm else ''}."
+    return f"Host {host} has {gpus}, Python {facts.python}{f', and {facts.vllm}' if facts.vllm else ''}."
 
 
 def _warnings(host: str, facts: HostFacts) -> list[str]:
     warnings = [] if facts.vllm else [no_vllm(host)]
     if facts.kills_at_logout:
         warnings.append(
-            f"{host} may end a job when its connection drops, since its logind.conf has KillUserProcesses=yes. "
+            f"Host {host} may end a job when its connection drops, since its logind.conf has KillUserProcesses=yes. "
             "Ask its administrator to add you to KillExcludeUsers."
         )
     return warnings

@@ -110,7 +110,10 @@ async def test_a_host_is_reached_by_user_and_port_or_through_a_jump_host(ssh):
     assert jump.logins == 4
 
 
-async def test_each_unfit_host_is_named_with_its_cure_by_doctor_and_before_any_work(ssh, tmp_path):
+async def test_each_unfit_host_is_named_with_its_cure_by_doctor_and_before_any_work(
+    ssh, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("podlease.doctor.hosts.HOST_SECONDS", 200)  # The machine may be busy.
     old = ssh.add_host("old", env={"PATH": ssh.folder / "old/bin"})
     old.install("python3", '[ "$1" = -V ] && echo Python 3.9.18')
     (old.bin / "sh").symlink_to(shutil.which("sh"))
@@ -150,6 +153,11 @@ async def test_each_unfit_host_is_named_with_its_cure_by_doctor_and_before_any_w
     assert ssh.known_hosts.read_text() == known_hosts
     assert ssh.hosts["new"].logins == ssh.hosts["changed"].logins == 0
     assert all(host.is_clean() for host in ssh.hosts.values())
+
+
+async def test_a_host_that_hangs_is_named(ssh):
+    async with ssh.provider(ssh_hosts="box", ssh_command="sh -c 'exec cat'") as provider:
+        assert "Host box did not describe itself" in str((await provider.inspect_hosts(0.1))["box"])
 
 
 async def test_a_missing_ssh_program_is_named(ssh):

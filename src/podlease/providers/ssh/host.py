@@ -82,7 +82,7 @@ class Host:
         """The host's facts. Raises `UnusableHostError` if no job could run there."""
         facts = await self._repeatable(_FACTS, "inspect", _PROBE_SECONDS)
         if facts.problem is not None:
-            raise UnusableHostError(f"{self.name} {facts.problem}")
+            raise UnusableHostError(f"Host {self.name} {facts.problem}")
         async with self._trying_tunnel:
             if not self._forwards:
                 await self._try_tunnel()
@@ -135,9 +135,11 @@ class Host:
                 self._forwards = True
         except (httpx.HTTPError, TimeoutError) as error:
             if isinstance(error, TimeoutError) or not tunnel.is_open:
-                raise NetworkError(f"{self.name} can't be reached (its tunnel did not answer).") from error
+                raise NetworkError(
+                    f"Host {self.name} can't be reached (its tunnel did not answer)."
+                ) from error
             raise UnusableHostError(
-                f"{self.name} has port forwarding switched off, and podlease reaches its pods through a tunnel. "
+                f"Host {self.name} has port forwarding switched off, and podlease reaches its pods through a tunnel. "
                 "Its sshd needs `AllowTcpForwarding local` or `yes`, and your key must not be limited by "
                 "`restrict`, `no-port-forwarding` or `permitopen`."
             ) from error
@@ -168,11 +170,11 @@ class Host:
                     raise CreateRefusedError(f"{self.name}: {answer.refused[:500]}")
                 if answer.failed is None:
                     return schema.validate_python(answer.result)
-                problem = f"{self.name} failed at `{action}`: {answer.failed[:500]}."
+                problem = f"Host {self.name} failed at `{action}`: {answer.failed[:500]}."
             except TimeoutError:
-                problem = f"{self.name} did not answer in {seconds:.0f} s."
+                problem = f"Host {self.name} did not answer in {seconds:.0f} s."
             except ValidationError:
-                problem = f"{self.name} gave an answer to `{action}` that podlease can't read."
+                problem = f"Host {self.name} gave an answer to `{action}` that podlease can't read."
             except NetworkError as error:
                 problem = str(error)
             await self._close_session()
@@ -184,7 +186,7 @@ class Host:
                 return await connecting
         except TimeoutError:
             raise NetworkError(
-                f"{self.name} can't be reached (no login in {CONNECT_SECONDS:.0f} s)."
+                f"Host {self.name} can't be reached (no login in {CONNECT_SECONDS:.0f} s)."
             ) from None
 
     async def _close_session(self) -> None:

@@ -35,7 +35,7 @@ def unusable_offer(host: str, why: str) -> Offer:
 
 def no_vllm(host: str) -> str:
     return (
-        f"{host} has no `vllm` on the PATH that an SSH command gets, so it can't serve a model. "
+        f"Host {host} has no `vllm` on the PATH that an SSH command gets, so it can't serve a model. "
         "Install vLLM there, and link its `vllm` into ~/.local/bin."
     )
 

@@ -100,7 +100,7 @@ class SshProcess:
                 if _OLD_PYTHON in line:
                     found = line.partition(_OLD_PYTHON)[2].strip()[:40] or "no `python3`"
                     raise UnusableHostError(
-                        f"{self._host.name} has {found}, and podlease needs Python 3.11 or later there. "
+                        f"Host {self._host.name} has {found}, and podlease needs Python 3.11 or later there. "
                         "Install one on its PATH or in ~/.local/bin, as `uv python install 3.12` does."
                     )
         except BaseException:
@@ -145,7 +145,7 @@ class SshProcess:
                 )
         except OSError as error:
             raise UnusableHostError(
-                f"{self._host.name} can't be reached, as `{words[0]}` does not run ({error.strerror}). "
+                f"Host {self._host.name} can't be reached, as `{words[0]}` does not run ({error.strerror}). "
                 "Install OpenSSH's client, or set PODLEASE_SSH_COMMAND."
             ) from error
         self._cleanup.callback(self._kill)
@@ -191,22 +191,22 @@ def explained(host: SshHost, said: str) -> NetworkError:
     by_hand = f"`ssh {f'-p {host.port} ' if host.port else ''}{host.destination}`"
     if "REMOTE HOST IDENTIFICATION HAS CHANGED" in said:
         return UnusableHostError(
-            f"{host.name} shows another host key than the one in your known_hosts, so nothing was sent to it. "
+            f"Host {host.name} shows another host key than the one in your known_hosts, so nothing was sent to it. "
             f"Find out why before you trust it: {by_hand} says more."
         )
     if "Host key verification failed" in said:
         return UnusableHostError(
-            f"{host.name} has a host key that your `ssh` does not know, so nothing was sent to it. "
+            f"Host {host.name} has a host key that your `ssh` does not know, so nothing was sent to it. "
             f"Run {by_hand} once, check the fingerprint, and accept it."
         )
     if "Permission denied (" in said or "Too many authentication failures" in said:
         asks = "password" in quoted or "keyboard-interactive" in quoted
         what = "takes none of your keys" + (" and asks for a password, which podlease never types" * asks)
         return UnusableHostError(
-            f"{host.name} {what} ({quoted}). Add your key to it with `ssh-copy-id`. "
+            f"Host {host.name} {what} ({quoted}). Add your key to it with `ssh-copy-id`. "
             "If the key has a passphrase, load it with `ssh-add`."
         )
-    return NetworkError(f"{host.name} can't be reached ({quoted or 'the connection was closed'}).")
+    return NetworkError(f"Host {host.name} can't be reached ({quoted or 'the connection was closed'}).")
 
 
 @functools.cache

@@ -77,9 +77,17 @@ class SshProvider(GPUProvider):
             listing_seconds=LISTING_SECONDS,
         )
 
-    async def inspect_hosts(self) -> dict[str, HostFacts | NetworkError]:
-        """The facts of each host, or why it can't be used."""
-        return await self._on_each_host(Host.inspect)
+    async def inspect_hosts(self, seconds: float | None = None) -> dict[str, HostFacts | NetworkError]:
+        """The facts of each host, or why it can't be used. `seconds` shortens the usual wait for them."""
+
+        async def inspect(host: Host) -> HostFacts:
+            try:
+                async with asyncio.timeout(seconds):
+                    return await host.inspect()
+            except TimeoutError:
+                raise NetworkError(f"Host {host.name} did not describe itself in {seconds:.0f} s.") from None
+
+        return await self._on_each_host(inspect)
 
     async def offers(self, *, count: int = 1, countries: Sequence[str] = ()) -> list[Offer]:
         return await self.offers_for(Demand(count=count), countries)
@@ -141,7 +149,7 @@ class SshProvider(GPUProvider):
             raise NetworkError("the pod has no address yet")
         host, _, pod = lease.pod_id.partition("/")
         if not (port := lease.url.rpartition(":")[2]).isdecimal():
-            raise NetworkError(f"{host} gave no port for the pod")
+            raise NetworkError(f"Host {host} gave no port for the pod")
         return await self._host(host).channel(pod, int(port))
 
     async def system_log(self, instance_id: str) -> list[str]:
