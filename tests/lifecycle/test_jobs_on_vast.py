@@ -67,6 +67,18 @@ async def test_the_budget_pays_for_the_traffic_first():
         assert (await rig.run(budget=0.2)).pods[0].agreement["machine_id"] == "4"
 
 
+@pytest.mark.parametrize(("download_gb", "most"), [(20, 0.5), (100, 1.25)])
+@in_virtual_time
+async def test_traffic_that_was_not_expected_is_taken_from_the_pods_time(download_gb, most):
+    async with Rig(Engine(100, 30), providers="vast") as rig:
+        vast = vast_of(rig, DEAR_TRAFFIC)
+        vast.traps.download_gb = download_gb
+        job = await rig.run(budget=0.5)
+        (bill,) = vast.bill().values()
+        assert (job.reason, [each.path for each in job.artifacts]) == ("budget", ["posts.jsonl"])
+        assert bill <= most and job.cost_usd == pytest.approx(bill, abs=0.02)
+
+
 @in_virtual_time
 async def test_a_plan_prices_the_jobs_own_disk_and_files(tmp_path):
     (tmp_path / "data").write_bytes(bytes(10**6))

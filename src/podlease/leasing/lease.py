@@ -125,6 +125,11 @@ class Lease:
         if deadline < self.deadline:
             self.deadline, self.deadline_limit = deadline, limit
 
+    def pay_for_traffic(self, usd: float, deadline: float) -> None:
+        """The pod's traffic has come to `usd`, which leaves the budget enough until `deadline`."""
+        self.traffic_usd = max(self.traffic_usd, usd)
+        self.shorten(deadline, "budget")
+
     def learn_from(self, copy: "Lease") -> None:
         """Take in what a controller's copy knows of the pod. Nothing that was known is forgotten."""
         self.listed = self.listed or copy.listed

@@ -26,6 +26,7 @@ from podlease.leasing.lease import Lease
 from podlease.leasing.release import NO_ANSWER, release_all, try_release
 from podlease.leasing.rent import Renter
 from podlease.lifecycle import endpoints, orders
+from podlease.lifecycle.charges import follow_charges
 from podlease.lifecycle.groups.stock import rent_in_turn
 from podlease.lifecycle.monitor import watchdogs
 from podlease.lifecycle.monitor.event_ingest import EventIngest
@@ -166,7 +167,11 @@ class JobSteps:
         with endpoints.replaced_unless_idle(self._db, self._id):
             session = self._session()
             sharing = keep_share_current(session, self._db, self._id, self._definition.share)
-            await first_of(self._watch(session).until_finished(), self._release_late_pods(), sharing)
+            provider = self._providers[session.lease.provider]
+            charging = follow_charges(provider, session, self.ledger, lambda: self._terms(session))
+            await first_of(
+                self._watch(session).until_finished(), self._release_late_pods(), sharing, charging
+            )
 
     async def until_self_sufficient(self) -> None:
         """Return when the pod can be left alone, which for an endpoint is once its model answers."""
