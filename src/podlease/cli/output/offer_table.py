@@ -65,6 +65,8 @@ def _has_several_providers(ranking: Ranking) -> bool:
 
 
 def _name(offer: Offer) -> str:
+    if offer.unusable and not offer.count:
+        return "-"  # A host that could not be asked may well have a GPU.
     name = offer.gpu_type or ("unnamed GPU" if offer.count else "no GPU")
     return f"{offer.count} x {name}" if offer.count > 1 else name
 
