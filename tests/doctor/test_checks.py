@@ -85,7 +85,7 @@ def test_parts_that_are_not_configured_are_no_failure_and_nothing_is_made(cli, p
     ran = podlease(*DOCTOR)
     assert ran.json["ok"] and ran.statuses == {
         **dict.fromkeys(("settings", "database", "pods", "hub"), "ok"),
-        **dict.fromkeys(("runpod", "ssh", "bucket", "temporal", "server"), "not_configured"),
+        **dict.fromkeys(("runpod", "ssh", "vast", "bucket", "temporal", "server"), "not_configured"),
     }
     assert not cli.home.exists()
     text = podlease("doctor").out

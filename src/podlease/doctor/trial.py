@@ -77,7 +77,8 @@ async def plan_trial(context: Context, name: str) -> Plan:
         )
     likely = [offer for offer in offers if offer.in_stock] or offers
     price = max(offer.price_per_hour for offer in likely[:_OFFERS])
-    return await plan(max_price=price, budget=math.ceil(price * BUDGET_SECONDS / 36) / 100)
+    usd = price * BUDGET_SECONDS / 3600 + max(offer.traffic_usd for offer in likely[:_OFFERS])
+    return await plan(max_price=price, budget=math.ceil(round(usd * 100, 6)) / 100)
 
 
 async def submit_trial(context: Context, plan: Plan) -> int:

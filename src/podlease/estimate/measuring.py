@@ -19,6 +19,7 @@ class Observed:
     usage: Usage
     startup_seconds: float
     run_seconds: float
+    traffic_usd: float = 0.0
 
     @property
     def load(self) -> Load:

@@ -18,7 +18,9 @@ def project(trial: Observed) -> Projection | None:
         seconds = min(at_its_pace, whole * trial.run_seconds / trial.modelled_seconds)
 
     def usd(run_seconds: float) -> float:
-        return round((trial.startup_seconds + run_seconds) * trial.price_per_hour / 3600, 6)
+        return round(
+            (trial.startup_seconds + run_seconds) * trial.price_per_hour / 3600 + trial.traffic_usd, 6
+        )
 
     return Projection(
         rows=forecast.file_units,

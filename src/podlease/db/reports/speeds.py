@@ -82,6 +82,7 @@ def _past(db: Database, which: ColumnElement[bool]) -> list[PastJob]:
             usage=usage,
             startup_seconds=max(0.0, (lease.run_at or lease.asked_at) - lease.asked_at),
             run_seconds=lease.run_seconds,
+            traffic_usd=lease.traffic_usd,
         )
         found.append(PastJob(job_id, owner_id, definition, observed))
     return found
