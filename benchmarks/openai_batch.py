@@ -1,7 +1,8 @@
-"""A large file through the Batch API: each step's CPU time, the process's memory, and the event loop's longest stall.
+"""A large file through the Batch API: each step's CPU time, the process's memory, and the event loop's longest turn.
 
 The server is the real one, on SQLite and a folder, and the `openai` package calls it from a thread. No pod is
 rented: the job is ended by hand, with results as large as the input. Half of the requests get no answer.
+A turn is measured in CPU time, so it leaves out waits for the disk and for other threads.
 """
 
 import asyncio
@@ -28,18 +29,18 @@ from podlease.shared.messages import Result
 from podlease.storage.job_files import blob_key
 from podlease.testing import serve
 
-ROWS = [("Step", "CPU time", "Most memory", "Longest stall")]
+ROWS = [("Step", "CPU time", "Most memory", "Longest turn of the loop")]
 
 
 @contextlib.asynccontextmanager
 async def measured(step: str) -> AsyncIterator[None]:
-    began, process, stalls, memory = time.process_time(), psutil.Process(), [0.0], [0]
+    began, process, turns, memory = time.process_time(), psutil.Process(), [0.0], [0]
 
     async def watch() -> None:
         while True:
-            before = time.perf_counter()
+            before = time.thread_time()
             await asyncio.sleep(0.01)
-            stalls.append(time.perf_counter() - before - 0.01)
+            turns.append(time.thread_time() - before)
             memory.append(process.memory_info().rss)
 
     async with in_background(watch()):
@@ -47,7 +48,7 @@ async def measured(step: str) -> AsyncIterator[None]:
         yield
         await asyncio.sleep(0.02)
     seconds = time.process_time() - began
-    ROWS.append((step, f"{seconds:.1f} s", f"{max(memory) / 1e6:.0f} MB", f"{1000 * max(stalls):.0f} ms"))
+    ROWS.append((step, f"{seconds:.1f} s", f"{max(memory) / 1e6:.0f} MB", f"{1000 * max(turns):.0f} ms"))
 
 
 async def measure(settings: Settings, folder: Path, count: int, line_bytes: int) -> None:
@@ -68,6 +69,7 @@ async def measure(settings: Settings, folder: Path, count: int, line_bytes: int)
         async with batch_server(settings) as server, asyncio.TaskGroup() as group:
             group.create_task(serve_http(server.state, listener, lambda: None))
             await server.started(request("warm-up"))
+            await asyncio.to_thread(client.files.create, file=b"warm-up", purpose="batch")
             async with measured("Idle"):
                 await asyncio.sleep(1)
             async with measured(f"Upload {asked.stat().st_size / 1e6:,.0f} MB"):
