@@ -90,6 +90,12 @@ async def test_a_short_window_takes_more_pods_and_metadata_overrules_the_choice(
     assert (batch.status, counts(batch), batch.output_file_id) == ("cancelled", (300, 0, 300), None)
 
 
+async def test_a_batch_of_embeddings_starts_its_model_for_them(server):
+    line = {"custom_id": "a", "url": "/v1/embeddings", "body": {"model": "small", "input": ["x", "y"]}}
+    batch = await server.started(line, endpoint="/v1/embeddings")
+    assert server.db.jobs.definition(batch.job_id).params.engine_config["task"] == "embed"
+
+
 async def test_a_bad_file_fails_with_each_line_number_and_makes_no_job(server):
     rows = [
         b"\xef\xbb\xbf" + lines_of(request("a", "gpt-4o")).rstrip() + b"\r",
@@ -305,6 +311,9 @@ async def test_a_batch_is_held_to_what_is_left_of_its_users_budget(server):
     batches = [await server.started(*ABC, client=ann) for _ in range(2)]
     caps = [server.db.jobs.definition(batch.job_id).params.spending_limit for batch in batches]
     assert caps == [2, 1]
+    for client, metadata in [(ann, {"budget": "1.50"}), (server.user("bob", monthly_budget=0.001), None)]:
+        batch = await server.advanced(await server.create(*ABC, client=client, metadata=metadata))
+        assert batch.status == "failed" and "monthly budget" in batch.errors.data[0].message
     assert await job_count(server) == 2
 
 
