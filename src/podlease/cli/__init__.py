@@ -25,6 +25,7 @@ from podlease.cli.commands import (
     run,
     serve,
     tiers,
+    users,
     weights,
     worker,
 )
@@ -48,7 +49,7 @@ _SECTIONS: dict[str, list[Callable[..., None] | typer.Typer]] = {
     "Look at GPUs": [plan.offers, market.probe, market.match],
     "See costs and clean up": [costs.costs, reap.reap, housekeeping.rm, housekeeping.prune],
     "Set up": [doctor.doctor, tiers.app, weights.app],
-    "Run the service": [serve.serve, worker.worker],
+    "Run the service": [serve.serve, worker.worker, users.app],
 }
 for title, commands in _SECTIONS.items():
     for command in commands:
