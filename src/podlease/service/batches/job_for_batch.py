@@ -22,7 +22,7 @@ _USUAL_TIER = "medium"
 # `metadata` sets these fields of the job, and any key under `gpu` or `watchdogs`. Its other keys are only labels,
 # so that a label such as `model`, `env` or `image` in code that was written for OpenAI changes nothing.
 _JOB_FIELDS = (
-    *("budget", "max_price", "timeout", "wait_for_stock", "pods", "gpu"),
+    *("budget", "max_price", "timeout", "wait_for_stock", "pods", "gpu", "spot"),
     *("cloud", "countries", "network", "disk", "vllm_args"),
     *("batch.max_tokens", "batch.temperature", "batch.expected_tokens", "batch.max_failed"),
     "batch.concurrency",
