@@ -1,5 +1,6 @@
 """A user's monthly budget and pod limit, and the queue's fairness between users."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import UTC, datetime
 
 import pytest
@@ -39,19 +40,28 @@ def workers(db, url):
         each.close()
 
 
-def test_racing_workers_keep_to_a_users_budget_and_pod_limit(db, workers, at_once):
-    ada = user(db, "ada", monthly_budget=10.0, max_pods=2)
+def test_racing_servers_keep_to_a_users_budget(db, workers, at_once):
+    ada = user(db, "ada", monthly_budget=10.0)
     outcomes = at_once(8, lambda number: add_job(workers[number], owner_id=ada.id, budget=3.0))
     assert sorted(type(each).__name__ for each in outcomes) == ["OverBudgetError"] * 5 + ["int"] * 3
     assert db.users.month(ada).left == 1
 
-    bob = user(db, "bob")
-    jobs = waiting(db, bob, 8)
-    assert all(gets_room(db, job_id) for job_id in jobs[:2])
-    db.users.change("bob", max_pods=3)
-    outcomes = at_once(8, lambda number: add_pod(workers[number], jobs[number], MIDNIGHT))
-    assert sum(isinstance(each, OverLimitError) for each in outcomes) == 5
-    assert len(db.leases.unclosed()) == 3
+
+def test_a_job_that_joins_the_queue_during_an_admission_keeps_to_the_pod_limit(db, workers):
+    """An older job can join late, as a sweep's member does. It is ahead of the one that is being admitted."""
+    ada = user(db, "ada", max_pods=1)
+    older, (newer,) = add_job(db, owner_id=ada.id), waiting(db, ada, 1)
+
+    def join_and_ask():
+        set_columns(workers[1], schema.jobs, older, reserved_price=1.0)
+        return gets_room(workers[1], older)
+
+    with ThreadPoolExecutor(1) as thread:
+        with workers[0].connections.write() as connection:
+            workers[0].admission.reserve_in(connection, newer)
+            asked = thread.submit(join_and_ask)
+            wait([asked], timeout=0.5)  # Without the lock, it would be answered by then.
+        assert not asked.result()
 
 
 def test_a_cap_is_set_aside_until_the_job_has_ended_and_its_pod_is_gone(db):
