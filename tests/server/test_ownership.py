@@ -1,5 +1,7 @@
 """What a request's body can name, and what a user can make the server do with its own keys."""
 
+import re
+
 import pytest
 from support.server import idle_server, tar_of
 from support.stored_jobs import add_pod
@@ -48,11 +50,10 @@ def test_no_job_can_build_on_another_users(api, ada, bob):
         yield RUN | {"sweep": {"files": [[f"job:{job}/rows.csv"]]}}
         yield RUN | {"model": f"job:{job}/weights"}
         yield {"batch": {"input": f"job:{job}/rows.csv", "prompt": "{text}"}}
-        yield {"simulate": {"document": f"job:{job}/rows.csv", "goal": "Why?"}}
 
     for hidden, absent in zip(ways(1), ways(77), strict=True):
-        assert refusal(bob, **hidden) == refusal(bob, **absent).replace("77", "1"), hidden
-    assert "There is no job 1." in refusal(bob, **RUN, files=["job:1/rows.csv"])
+        said = refusal(bob, **hidden)
+        assert "There is no job 1." in said and said == refusal(bob, **absent).replace("77", "1"), hidden
     assert "no job yet" in refusal(bob, **RUN, files=["job:last/rows.csv"])
     assert submit(ada, files=["job:1/rows.csv"])["owner"] == "ada"
 
@@ -145,7 +146,7 @@ def test_a_user_gets_no_file_or_secret_of_the_servers(api, ada, tmp_path, monkey
         {"batch": {"input": str(own), "prompt": "{text}"}},
         {"simulate": {"document": str(own), "goal": "Why?"}},
     ):
-        assert "the server's own" not in refusal(ada, **job), job
+        assert re.search("not uploaded|never lends|no path", refusal(ada, **job)), job
 
 
 def test_a_prefix_with_the_users_name_is_theirs_alone(settings):

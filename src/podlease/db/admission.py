@@ -48,6 +48,7 @@ class OverLimitError(PodleaseError):
             )
         self.price = price
         self.ahead = ahead
+        self.is_own_limit = own_limit is not None
 
 
 class _Waiting(NamedTuple):

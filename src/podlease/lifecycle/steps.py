@@ -85,7 +85,7 @@ class JobSteps:
     async def acquire(self) -> None:
         """Raises `OverLimitError` while a server's job must queue for its pod."""
         if self._queues:
-            self._db.admission.reserve(self._id, self.ledger.fence)
+            self._reserve()
         try:
             await rent_in_turn(self._db, self._id, self._acquire, self.ledger.note)
         except OverLimitError as full:
@@ -100,6 +100,20 @@ class JobSteps:
             self._db.admission.requeue(self._id, self.ledger.fence, full.price)
             self._status("queued")
             self.ledger.note(f"{full} Waiting for other pods to end.")
+            raise
+
+    def _reserve(self) -> None:
+        """Reserve room for a pod. A job that waits for its user's own limit says so once, as they can act on it."""
+        try:
+            self._db.admission.reserve(self._id, self.ledger.fence)
+        except OverLimitError as full:
+            if full.is_own_limit:
+                text, last = (
+                    f"{full} Waiting for one of your pods to end.",
+                    self._db.events.last(self._id, "notice"),
+                )
+                if last is None or last.data["text"] != text:
+                    self.ledger.note(text)
             raise
 
     async def _acquire(self) -> None:

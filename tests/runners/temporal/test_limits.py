@@ -6,12 +6,29 @@ import pytest
 from support.cluster import steps, until
 
 from podlease.errors import InputError
+from podlease.service.access import principal_with_id
+from podlease.service.jobs import JobService
 
 L40S = {"gpu": {"type": "L40S", "fallback": False}, "cloud": "SECURE"}
 
 
 def rented_for(cluster):
     return [int(pod.request["name"].rpartition("-j")[2]) for pod in cluster.rentals.history]
+
+
+async def test_a_job_past_its_users_limit_says_why_it_waits(cluster):
+    await cluster.start()
+    ada = cluster.db.users.add("ada", "digest", admin=False, max_pods=1)
+    cluster.service = JobService(cluster.context, principal_with_id(cluster.db, ada.id), cluster.runner)
+    await cluster.submit()
+    await cluster.submit()
+    await cluster.queues(2)
+    await cluster.service.cancel(2)
+    (notice,) = cluster.db.events.of_kinds(2, ["notice"])
+    assert "Your limit on pods at once, which is 1," in notice.data["text"]
+    cluster.open_gate()
+    await cluster.ended(1)
+    assert rented_for(cluster) == [1]
 
 
 async def test_jobs_past_the_limit_on_pods_wait_and_can_be_cancelled_for_nothing(cluster):
