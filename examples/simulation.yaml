@@ -10,5 +10,3 @@ simulate:
   rounds: 3
   agents: 3
   random_seed: 1
-  events:
-    - {round: 3, text: "The factory will pay for the buses, so tax will not rise."}
