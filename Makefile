@@ -20,7 +20,8 @@ lint: dev
 	.venv/bin/lint-imports
 
 BENCHMARKS ?= overhead startup batch_throughput meter endpoint many_jobs many_members serve_load large_store large_job \
-	command_start weights_pull batch_memory batch_slots batch_many_pods batch_slow_pod estimate_accuracy openai_batch
+	command_start weights_pull batch_memory batch_slots batch_many_pods batch_slow_pod estimate_accuracy openai_batch \
+	simulate_scale
 
 bench: dev
 	@set -e; for name in $(BENCHMARKS); do echo "## $$name"; .venv/bin/python benchmarks/$$name.py; done
