@@ -26,6 +26,7 @@ def test_the_example_plots_its_scenarios_together_and_keeps_each_replicate(cli):
     assert ran.out.endswith(f"Report: {out / 'report.html'}\n")
     summary, page = read(out / "summary.json"), Page((out / "report.html").read_text())
     assert summary["same_panel"]
+    assert [each["label"] for each in summary["scenarios"]] == ["events=none", "events=round 3"]
     assert [[entry["runs"] for entry in each["stance_by_round"]] for each in summary["scenarios"]] == [
         [5] * 4
     ] * 2

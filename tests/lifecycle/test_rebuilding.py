@@ -3,6 +3,7 @@
 import hashlib
 import json
 import tarfile
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -65,10 +66,10 @@ async def lose_the_pod(backend, folder, result=LOST, unsent=()):
     context, entries = backend.context, []
     job = context.db.jobs.get(1)
     prefix = lease_prefix(job.key, add_pod(context.db, 1, 0, 1, work_sent=True))
-    for path in (folder / "pod").glob("*/*"):
+    for path in filter(Path.is_file, (folder / "pod").glob("*/**/*")):
         data = path.read_bytes()
         entries.append(
-            FileEntry(f"{path.parent.name}/{path.name}", len(data), hashlib.sha256(data).hexdigest())
+            FileEntry(str(path.relative_to(folder / "pod")), len(data), hashlib.sha256(data).hexdigest())
         )
         await context.files.folder.write(blob_key(prefix, entries[-1].sha256), data)
     await context.files.commit(prefix, Snapshot(1, entries), lambda: None)

@@ -54,7 +54,7 @@ def written(write, folder, *summaries):
             "2.00 below scenario 1 in round 1. Their runs overlap, so this does not show",
         ),
         ([0, 0], [1, 1], "1 time in 3. That is too often to rule out"),
-        ([0] * 5, [1] * 5, "seeds alone would bring about 1 time in 126.\n"),
+        ([0] * 5, [1] * 5, "only in their seeds do that 1 time in 126.\n"),
     ],
 )
 def test_scenarios_are_plotted_together_and_called_different_only_as_far_as_their_runs_show(

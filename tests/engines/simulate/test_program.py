@@ -8,6 +8,7 @@ from aiohttp import web
 from support.debates import PLAN, Workspace, is_turn
 from support.standin_model import StandinModel, prompt_of, refusal
 
+from podlease.engines.batch.program.model_server import Queue, Server
 from podlease.engines.runtime.contract import EngineError
 from podlease.engines.runtime.model_client import PATIENCE_VARIABLE, ServerDownError
 
@@ -65,6 +66,25 @@ async def test_the_agents_of_a_round_speak_at_once_in_all_replicates(space):
     async with StandinModel(reply=wait_for_the_others) as model:
         await space.run(model, personas=True, replicates=3, rounds=1)
     assert model.most_at_once == 3 * 40
+
+
+async def test_more_calls_are_sent_at_once_while_the_server_has_none_waiting(space, monkeypatch):
+    everyone = asyncio.Barrier(20)
+
+    async def read_queue():
+        return Queue(running=everyone.n_waiting, waiting=0)
+
+    async def describe(*_):
+        return Server(2, frozenset(), read_queue=read_queue)
+
+    async def wait_for_the_others(_):
+        await everyone.wait()
+
+    monkeypatch.setattr("podlease.engines.simulate.program.slots.describe_server", describe)
+    space.set_people([f"P{number}" for number in range(20)])
+    async with StandinModel(reply=wait_for_the_others) as model, asyncio.timeout(120):
+        await space.run(model, personas=True, rounds=1)
+    assert model.most_at_once == 20
 
 
 async def test_an_agent_reads_earlier_posts_of_others_and_remembers_its_own(space):

@@ -71,6 +71,34 @@ async def test_members_run_at_most_pods_at_once_and_one_failure_stops_no_other(r
     assert abs(job.cost_usd - sum(rig.job(member).cost_usd for member in job.members)) < 1e-5
 
 
+@pytest.fixture
+def nothing_is_rebuilt(monkeypatch):
+    monkeypatch.setattr(rebuilding, "run_engine_code", lambda *_: asyncio.sleep(0))
+
+
+async def drive_replicates(rig):
+    del rig.db.jobs.definition  # The rig caches definitions, and a waiting replicate's changes.
+    job = {"simulate": {"document_text": "A plan.", "goal": "Good?"}}
+    await group_rig.submit_group(rig, "replicates", [{}] * 3, 3, job)
+    await drive(rig).task
+
+
+@pytest.mark.usefixtures("nothing_is_rebuilt")
+@on_a_rig(Engine(rounds=60, sizes={"checkpoint/panel.json": 10}))
+async def test_replicates_start_from_the_first_ones_panel_while_that_is_still_at_work(rig):
+    await drive_replicates(rig)
+    first, *others = (rig.db.jobs.definition(member).resume for member in rig.job(PARENT).members)
+    assert (endings(rig), most_at_once(rig)) == (["completed"] * 3, 3)
+    assert first is None and others[0] == others[1] is not None
+
+
+@pytest.mark.usefixtures("nothing_is_rebuilt")
+@on_a_rig(quirks=[Quirks(ends_with=(1, Result("engine_failed", "No usable persona.")))])
+async def test_a_panel_that_cannot_be_drawn_is_paid_for_once(rig):
+    await drive_replicates(rig)
+    assert (endings(rig), len(rig.machines)) == (["engine_failed", "cancelled", "cancelled"], 1)
+
+
 @on_a_rig(quirks=[Quirks(free_disk=10)])
 async def test_a_bad_host_swaps_its_member_alone(rig):
     await submit_sweep(rig, 2, pods=2)

@@ -106,14 +106,16 @@ def write_scenarios(members: Sequence[MemberRun], folder: Path) -> None:
 
 
 def _scenario(member: MemberRun, keys: Sequence[str]) -> dict[str, Any]:
-    label = parameters_text({key.removeprefix("simulate."): member.parameters.get(key) for key in keys})
     found = _checked(_Study, member)
     if found is None and (run := _checked(_Run, member)):
         found = {name: run[name] for name in _Scenario.model_fields}
         found |= {"replicates": int(run["status"] == "completed"), "stance_by_round": spread_by_round([run])}
+    named = {key.removeprefix("simulate."): member.parameters.get(key) for key in keys}
+    if found and "events" in named:  # Their texts stand under the plot.
+        named["events"] = " and ".join(f"round {event['round']}" for event in found["events"]) or "none"
     return {
         "member": member.number,
-        "label": label,
+        "label": parameters_text(named),
         "parameters": dict(member.parameters),
         **(found or {"status": "failed", "replicates": 0, "stance_by_round": []}),
     }

@@ -17,11 +17,12 @@ from podlease.lifecycle.groups.planner import Planner
 from podlease.lifecycle.groups.sweep import borrow, fewest_pods, has_done, read_output, read_summary
 from podlease.lifecycle.planning.plan import Plan
 from podlease.shared.messages import CHECKPOINT
+from podlease.shared.reasons import Reason
 from podlease.storage.job_files import SavedSnapshot, job_prefix, lease_prefix
 
 
 class Replicates(GroupKind):
-    """Its members differ only in their seeds, and one's failure leaves the others be.
+    """Its members differ only in their seeds.
 
     A model server may answer one request in different ways, so two pods would not invent the same panel. Only
     one member is therefore at work until its checkpoint has what all have in common, and the rest start from that.
@@ -67,6 +68,10 @@ class Replicates(GroupKind):
                 f"Job {planner.resume} completed {count - len(to_run):,} of them, which don't run again."
             )
         return planner.parent(self.name, members, pods, notes)
+
+    def stops_group(self, member: Member) -> bool:
+        # An engine that can't finish one round would fail in the same way under any seed.
+        return member.reason == Reason.ENGINE_FAILED and not member.progress.get("round")
 
     async def attend(self, group: Group) -> None:
         if group in self._free_to_spread:

@@ -181,4 +181,6 @@ def _compared(scenario: Summary, base: Summary) -> str:
     odds = math.comb(ours["runs"] + first["runs"], ours["runs"]) // 2
     rarity = f"1 time in {odds:,}" if odds <= 10**6 else "less than 1 time in a million"
     verdict = "" if odds >= _CLEAR_ODDS else " That is too often to rule out: add <code>replicates</code>."
-    return f"{start} Their runs do not overlap, which the seeds alone would bring about {rarity}.{verdict}"
+    return (
+        f"{start} Their runs do not overlap. Runs that differ only in their seeds do that {rarity}.{verdict}"
+    )

@@ -40,7 +40,7 @@ def summarise(simulation: Simulation, status: str, error: str | None) -> dict[st
     return {
         "status": status,
         "error": error,
-        "final_mean": rounds[-1].mean if rounds else None,
+        "final_mean": _rounded(rounds[-1].mean) if rounds else None,
         "ever_changed_stance": sum(bool(moves(own)) for own in histories),
         "agents": len(panel.personas),
         "rounds": len(rounds),
@@ -84,7 +84,8 @@ def combine(summaries: Mapping[int, dict[str, Any]], planned: int) -> dict[str, 
         "status": status,
         "error": next((run["error"] for run in runs if run["error"]), None),
         **{
-            f"final_{name}": by_round[-1][name] if by_round else None for name in ("mean", "sd", "min", "max")
+            f"final_{name}": _rounded(by_round[-1][name]) if by_round else None
+            for name in ("mean", "sd", "min", "max")
         },
         "replicates": len(runs) - len(unfinished),
         "replicates_planned": planned,
@@ -121,6 +122,10 @@ def spread_by_round(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
             }
         )
     return spread
+
+
+def _rounded(score: float | None) -> float | None:
+    return None if score is None else round(score, 3)
 
 
 def _made_with(run: dict[str, Any]) -> tuple[object, ...]:

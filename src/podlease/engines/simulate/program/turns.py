@@ -12,13 +12,14 @@ from podlease.engines.simulate.program.text import alike, clip, quotes
 FEED_POSTS = 6
 FEED_ROUNDS = 3
 MEMORY_POSTS = 3
+_SPEAKER_BYTES = 60
 
 
 def turn_task(post_characters: int) -> str:
     return (
         'You are the person below. Answer in JSON: "reply_to" (the number of a post you answer, or 0), '
         '"stance" (support or oppose, perhaps strongly, or undecided; it may change) and "post" '
-        f"(a new argument, under {post_characters // 9} words, in the debate's language)."
+        f"(under {post_characters // 9} words, in the debate's language)."
     )
 
 
@@ -70,6 +71,12 @@ class Turns:
         longest, replies = self._prompter.post_characters, self._replies_to[persona.id]
         texts = [f"{self._names[p.agent]}{', to you' if p in replies else ''}: {p.text}" for p in feed]
         leaning = f"{LEANINGS[persona.stance]} " if persona.stance and not own else ""
+        # A small model heeds the end of its prompt most, and without this it copies the feed.
+        speaker = clip(", ".join(filter(None, (persona.name, persona.role))), _SPEAKER_BYTES)
+        cue = (
+            f"Post as {speaker}. {leaning}Give a new argument of your own. "
+            'Speak as "I", in whole sentences: how would it change your life?'
+        )
 
         def compose(room: Room) -> Question:
             who, heard = introduce(persona, own, room.max_bytes), quotes(texts, room.max_bytes // 3)
@@ -78,7 +85,7 @@ class Turns:
             if heard:
                 others = "Others said:\n" + "".join(f"{n}. {quote}\n" for n, quote in enumerate(heard, 1))
                 fields = {"reply_to": list(range(len(heard) + 1)), **fields}
-            text = f'{who}{others}\n{leaning}Speak as "I", in whole sentences: how would it change your life?'
+            text = f"{who}{others}\n{cue}"
             about = " ".join([who, *heard[:1]])
             return self._briefing.question(
                 room, turn_task(longest), text, fields, number=number, agent=persona.id, about=about
