@@ -11,7 +11,7 @@ from support.cli import until
 
 from podlease.db.connections import Connections, DatabaseError
 from podlease.doctor import proofs, trial
-from podlease.testing import Host
+from podlease.testing import Host, serve_vast
 
 LIVE = ("doctor", "--live", "--yes", "--json")
 
@@ -51,6 +51,21 @@ def test_the_cheapest_pod_passes_deletes_itself_and_is_counted(podlease, runpod,
     # Even a pod that nobody ever reaches has a deadline within that.
     assert (float(pod.env["PODLEASE_DEADLINE"]) - pod.created_at) * pod.cost / 3600 <= most < 0.2
     assert runpod.bill()[pod.id] <= podlease("costs", "--json").json["total"]["total_usd"] + 1e-6 < most
+
+
+def test_each_named_provider_has_a_trial_and_one_that_fails_stops_no_other(
+    cli, podlease, runpod, ssh, tmp_path
+):
+    box = ssh.add_host()
+    runpod.faults.no_balance = True
+    with serve_vast(folder=tmp_path / "vast") as vast:
+        ran = podlease(*LIVE, env=ssh.env | vast.env | {"PODLEASE_PROVIDER": "runpod,ssh,vast"}, code=1)
+        assert deleters(vast) == ["pod"]
+    assert ran.statuses["runpod/rent"] == "failed"
+    assert [ran.statuses[f"vast/{name}"] for name in trial.STEPS] == ["ok"] * 6
+    assert {ran.statuses[f"ssh/{name}"] for name in trial.STEPS if name != "hardware"} == {"ok"}
+    assert [job["provider"] for job in ran.json["jobs"]] == ["runpod", "ssh", "vast"]
+    until(box.is_clean)
 
 
 @pytest.fixture

@@ -234,13 +234,26 @@ podlease.cli.main()
     assert "needs podlease's `server` extra" in ran.stderr
 
 
-async def test_a_list_of_providers_is_compared_by_its_names(settings):
+async def test_a_request_may_choose_among_the_servers_providers(settings, tmp_path):
     with idle_server(settings.model_copy(update={"provider": "runpod,local"})) as api:
         client = settings.model_copy(update={"url": api.url, "token": TOKEN})
+        job_file = JobFile.of({"run": "true"}, tmp_path)
         async with open_remote(client) as backend:
-            assert (await backend.offers("local, RunPod", None, 1, ())).accepted
-            with pytest.raises(InputError, match="not runpod"):
-                await backend.offers("runpod", None, 1, ())
-        for asked, refused in (("local, RunPod", False), ("runpod", True)):
-            answer = api.http.post("/api/plans", json={"run": "true", "provider": asked})
-            assert ("settings choose it" in answer.text) == refused
+            for asked, names in (
+                ("local, RunPod", {"local", "runpod"}),
+                (None, {"local", "runpod"}),
+                ("local", {"local"}),
+            ):
+                assert {
+                    each.provider for each in (await backend.offers(asked, None, 1, ())).accepted
+                } == names
+            with pytest.raises(InputError, match="offers only runpod,local"):
+                await backend.offers("runpod,ssh", None, 1, ())
+            for asked in ("local", "runpod"):
+                job_id = await backend.submit(job_file, await backend.plan(job_file, provider=asked))
+                assert api.db.jobs.definition(job_id).providers == asked
+        answers = [
+            api.http.post("/api/plans", json={"run": "true", "provider": "runpod,ssh"}),
+            api.http.get("/api/offers", params={"provider": "ssh"}),
+        ]
+        assert [(each.status_code, "offers only" in each.text) for each in answers] == [(422, True)] * 2

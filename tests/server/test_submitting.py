@@ -76,7 +76,7 @@ def test_every_fault_of_a_job_is_named_with_its_place(api):
         (b'{"run": "a", "run": "b"}', "repeated"),
         (b'{"run": "x", "\\ud800": 1}', "unicode"),
         (b'{"env": ' + b"[" * 100_000, "levels deep"),
-        (b'{"run": "x", "provider": "local"}', "settings choose it: runpod"),
+        (b'{"run": "x", "provider": "local"}', "this server offers only runpod"),
         (b'{"run": "x", "resume": 9}', "no job 9"),
         (b'{"run": "x", "upload": "../../podlease.db"}', "upload"),
         (b'{"run": "x", "gpu": "L41S"}', "unknown GPU type"),

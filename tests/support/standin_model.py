@@ -34,6 +34,7 @@ class Behaviour:
     fail_on: str | None = None  # calls whose prompt holds this text fail
     fail_status: int = 500
     hang_after: int | None = None  # calls after this many are never answered
+    gate: str | None = None  # no call is answered until this file exists
     text: str | None = None  # the answer to every completion
     context: int = 16384
     token_bytes: int = 4
@@ -181,6 +182,8 @@ class StandinModel:
             os._exit(1)
         if how.hang_after is not None and number > how.hang_after:
             await asyncio.Event().wait()
+        while how.gate is not None and not Path(how.gate).exists():
+            await asyncio.sleep(0.1)
         if how.delay:
             await asyncio.sleep(how.delay)
         if (

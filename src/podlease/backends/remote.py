@@ -122,6 +122,8 @@ class RemoteBackend:
             body["inputs_sample"] = inputs.sample.model_dump(mode="json")
         if reuse is not None:
             body["reuse"] = reuse
+        if provider is not None:
+            body["provider"] = provider
         view = self._server.parse(TypeAdapter(PlanView), await self._post("/plans", job_file, body))
         return Plan(
             view.provider,
@@ -145,6 +147,7 @@ class RemoteBackend:
         if LEAST_BUDGET_USD <= plan.worst_case_usd <= MOST_BUDGET_USD:
             body["budget"] = plan.worst_case_usd
         body |= await self._upload_all(plan.inputs, plan.packed)
+        body["provider"] = plan.provider
         if plan.definition.reused_from is not None:
             body["reuse"] = plan.definition.reused_from
         key = {"Idempotency-Key": self._world.token()}
@@ -296,7 +299,7 @@ class RemoteBackend:
         self, provider: str | None, where: str | None, count: int, countries: Sequence[str]
     ) -> Ranking:
         await self._facts(provider)
-        query = {"where": where, "count": count, "country": list(countries)}
+        query = {"where": where, "count": count, "country": list(countries), "provider": provider}
         return (await self._server.get(TypeAdapter(Offers), "/offers", **query)).ranking()
 
     async def costs(self, by: "By", since: date | None, until: date | None) -> "Costs":
@@ -351,12 +354,12 @@ class RemoteBackend:
         )
 
     async def _facts(self, provider: str | None) -> ServerFacts:
-        """The server's facts. Raises `InputError` if the user named other providers than the server has."""
+        """The server's facts. Raises `InputError` if the user named a provider that the server lacks."""
         facts = await self._server.get(TypeAdapter(ServerFacts), "/server")
-        if provider is not None and not _same_providers(provider, facts.provider):
+        if provider is not None and not _is_among(provider, facts.provider):
             raise InputError(
-                f"The server at {self._server.url} runs jobs on {facts.provider}, not {provider}: its own "
-                "settings choose. Leave the provider out, or unset PODLEASE_URL to run the job from here."
+                f"The server at {self._server.url} offers only {facts.provider}, not {provider}. Name some of "
+                "those or none, or unset PODLEASE_URL to run the job from here."
             )
         return facts
 
@@ -424,7 +427,7 @@ def _resuming(resume: int | None, changed: bool, inputs: Inputs) -> dict[str, An
     return {key: value for key, value in keys.items() if value is not None}
 
 
-def _same_providers(asked: str, servers: str) -> bool:
+def _is_among(asked: str, servers: str) -> bool:
     from podlease.providers.registry import provider_names  # The adapters are slow to import.
 
-    return set(provider_names(asked)) == set(provider_names(servers))
+    return set(provider_names(asked)) <= set(provider_names(servers))

@@ -12,6 +12,7 @@ from podlease.backends.http import Connection
 from podlease.context import Context
 from podlease.doctor.finding import Finding, sentence
 from podlease.errors import InputError, NetworkError, ReleaseUnconfirmedError, missing_extra
+from podlease.lifecycle.planning.own_machines import needs_public_bucket
 from podlease.models.hub_info import DEFAULT_ENDPOINT, describe_model
 from podlease.providers import GPUProvider, LocalProvider
 from podlease.providers.registry import account_providers, provider_names
@@ -50,7 +51,7 @@ async def check_bucket(context: Context) -> Finding:
     from podlease.storage.bucket import Bucket
 
     try:
-        remote = any(each.capabilities.pods_are_remote for each in context.providers_named().values())
+        remote = needs_public_bucket(context.providers_named())
     except InputError:  # another check says what is wrong, such as a missing key
         remote = any(each.name in provider_names(settings.provider) for each in account_providers())
     async with contextlib.aclosing(Bucket(settings, context.world)) as bucket:

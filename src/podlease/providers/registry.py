@@ -29,7 +29,9 @@ def provider_class(name: str) -> type[GPUProvider]:
 
 def provider_names(names: str) -> list[str]:
     """The names in a list such as `PODLEASE_PROVIDER` holds, which has commas between them."""
-    return list(dict.fromkeys(name.strip().lower() for name in names.split(",")))
+    written = (name.strip().lower() for name in names.split(","))
+    # An empty name would stand for the default provider, which a stray comma must not add.
+    return list(dict.fromkeys(filter(None, written))) or [names]
 
 
 def get_provider(

@@ -58,7 +58,9 @@ def headline(job: Job) -> str:
 
 
 def pod_lines(job: Job) -> Iterator[str]:
+    several = len({pod.provider for pod in job.pods}) > 1
     for pod in job.pods:
+        where = f" on {pod.provider}" if several else ""
         swapped = (pod is not job.pods[-1] or bool(job.members)) and pod.end_reason in SWAP_REASONS
         ending = {
             "live": "billing now" if pod.price_per_hour else "running",
@@ -66,7 +68,7 @@ def pod_lines(job: Job) -> Iterator[str]:
             "gone": f"{'swapped' if swapped else 'gone'} ({pod.end_reason})",
         }[pod.state]
         cost = f"{duration(pod.billed_seconds)}, {dollars(pod.cost_usd)}"
-        yield f"Pod {pod.id or '(not seen yet)'}: {_hardware(pod)}; {cost}; {ending}"
+        yield f"Pod {pod.id or '(not seen yet)'}{where}: {_hardware(pod)}; {cost}; {ending}"
         if swapped and pod.end_message:
             yield f"  {pod.end_message}"
 

@@ -3,7 +3,9 @@
 The job is planned for a rented pod, and its demand also says what a machine of the user's must have.
 """
 
+import re
 import shutil
+from urllib.parse import urlsplit
 
 from podlease.jobs.resolved import SimParams
 from podlease.leasing.market_search import left_out_note
@@ -59,3 +61,22 @@ def kept_providers(providers: Providers, ranking: Ranking) -> str:
     own = [name for name, each in providers.items() if not each.capabilities.runs_image]
     is_free = ranking.accepted and all(offer.provider in own for offer in ranking.accepted)
     return ",".join(own if is_free else providers)
+
+
+def needs_public_bucket(providers: Providers) -> bool:
+    """Whether some pods can reach only a public address. The user's own machines may share a private network."""
+    return any(
+        each.capabilities.runs_image and each.capabilities.pods_are_remote for each in providers.values()
+    )
+
+
+def bucket_notes(providers: Providers, endpoint: str) -> list[str]:
+    """A caution where the user's other machines are given a bucket that may be on this one alone."""
+    host = urlsplit(endpoint).hostname or ""
+    is_loopback = re.fullmatch(r"localhost|127\.[\d.]+|::1", host)
+    if not is_loopback or not any(each.capabilities.pods_are_remote for each in providers.values()):
+        return []
+    return [
+        f"MINIO_ENDPOINT is {endpoint}, which another machine can't reach. A pod there can't save its results "
+        "while no controller follows it. Give an address that your machines share."
+    ]

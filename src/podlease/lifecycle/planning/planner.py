@@ -66,9 +66,8 @@ async def plan_job(
     if resume is not None and reuse is not None:
         raise InputError("--resume and --reuse both name a job to go on from. Keep one.")
     if context.bucket is not None:
-        await context.bucket.check(
-            rented=any(each.capabilities.pods_are_remote for each in providers.values())
-        )
+        await context.bucket.check(rented=own_machines.needs_public_bucket(providers))
+        notes += own_machines.bucket_notes(providers, context.settings.minio_endpoint or "")
     try:
         own_token = None if on_server else context.settings.hf_token
         needs, facts = await model_needs(

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, ValidationError
 
 from podlease.engines.workload import InputSample
+from podlease.errors import InputError
 from podlease.jobs.env_names import own_key_in
 from podlease.jobs.file.errors import problems
 from podlease.jobs.inputs.model_folder import ModelFolder
@@ -71,6 +72,7 @@ class JobRequest:
     spec: JobSpec
     extras: Extras
     secrets: dict[str, str] = field(repr=False)
+    provider: str | None = None
 
     def digest(self) -> str:
         """A digest of what a retry must repeat. It outlives the job, so no secret's value goes into it."""
@@ -79,6 +81,8 @@ class JobRequest:
         said += [(upload or "").partition("-")[2] for upload in self.extras.member_uploads]
         if self.extras.reuse is not None:
             said.append(self.extras.reuse)
+        if self.provider is not None:
+            said.append(self.provider)
         return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
 
 
@@ -88,9 +92,11 @@ def read_job_request(body: bytes, kind: type[Extras], settings: Settings) -> Job
     given = {key: with_types(data.pop(key)) for key in kind.model_fields if key in data}
     secrets = _take_secrets(data)
     found: list[tuple[Keys, str]] = []
-    asked = provider_names(str(data.pop("provider", settings.provider)))
-    if set(asked) != set(provider_names(settings.provider)):
-        found.append((("provider",), f"provider: this server's settings choose it: {settings.provider}."))
+    provider = None
+    try:
+        provider = chosen_providers(data.pop("provider", None), settings)
+    except InputError as error:
+        found.append((("provider",), str(error)))
     try:
         extras = kind.model_validate(given)
     except ValidationError as error:
@@ -101,7 +107,19 @@ def read_job_request(body: bytes, kind: type[Extras], settings: Settings) -> Job
         found += problems(error)
     if found := found or _check_sweep(spec, extras) or _check_values(spec, secrets, settings):
         raise BodyError(found)
-    return JobRequest(spec, extras, secrets)
+    return JobRequest(spec, extras, secrets, provider)
+
+
+def chosen_providers(asked: object, settings: Settings) -> str | None:
+    """The providers that a request names, with commas. None stands for all of the server's, and others are refused."""
+    offered = set(provider_names(settings.provider))
+    if asked is None or set(names := provider_names(str(asked))) == offered:
+        return None
+    if not offered.issuperset(names):
+        raise InputError(
+            f"provider: this server offers only {settings.provider}. Name some of those, or none."
+        )
+    return ",".join(names)
 
 
 def _parse(body: bytes) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from podlease.jobs.tiers import TIERS, ModelRouting
 from podlease.parsing import fields
 from podlease.parsing.countries import country_code
 from podlease.parsing.units import quoted
+from podlease.server.api.job_request import chosen_providers
 from podlease.server.http.middleware import MAX_BODY_BYTES
 from podlease.server.http.problems import BodyError, documented
 from podlease.server.state import Jobs, State
@@ -35,7 +36,7 @@ class TierRow(ModelRouting):
 
 @router.get("/server")
 async def describe_the_server(state: State) -> ServerFacts:
-    """The server's version, the provider that its settings choose, and its size limits."""
+    """The server's version, the providers that it offers, and its size limits."""
     return ServerFacts(
         version=VERSION,
         provider=state.context.settings.provider,
@@ -76,13 +77,16 @@ def delete_a_tier(tier: Tier, service: Jobs) -> None:
 
 @router.get("/offers", responses=documented(422))
 async def list_offers(
+    state: State,
     service: Jobs,
     where: Annotated[str | None, Query(description="In Golem's constraint language")] = None,
     count: Annotated[int, Query(ge=1, le=64, description="GPUs in the pod")] = 1,
     country: Annotated[tuple[Country, ...], Query(description="Two-letter ISO codes")] = (),
+    provider: Annotated[str | None, Query(description="Some of the server's providers, with commas")] = None,
 ) -> Offers:
-    """What the server's provider has for rent, by price."""
-    return Offers.of(await service.offers(None, where, count, country))
+    """What the server's providers have for rent, by price."""
+    chosen = chosen_providers(provider, state.context.settings)
+    return Offers.of(await service.offers(chosen, where, count, country))
 
 
 def _known(tier: str) -> str:

@@ -99,7 +99,7 @@ _JOB = {
         "Paths in the `upload`, and `s3://`, `hf://` or `job:ID/path` locations, to put on the pod"
     ),
     "setup": About("A shell line that runs before the engine, such as `pip install openai`"),
-    "provider": About("It is refused unless it names the server's own providers", "the server's"),
+    "provider": About("Some of the providers that the server offers, with commas", "all of them"),
     "upload": About("The `id` that `POST /api/uploads` gave for a tar of the job's files"),
     "member_uploads": About("In place of `upload`, for a sweep: the upload of each combination, in order"),
     "resume": About("An ended job, from whose checkpoint this one continues", unit="a job's id"),

@@ -159,6 +159,7 @@ async def _plan(service: JobService, asked: JobRequest, inputs: Inputs, packed: 
             inputs,
             packed,
             asked.secrets,
+            provider=asked.provider,
             resume=extras.resume,
             changed=extras.changed,
             reuse=extras.reuse,
