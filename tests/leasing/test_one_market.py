@@ -97,7 +97,7 @@ async def test_a_provider_that_could_not_run_the_job_is_left_out(tmp_path, job, 
         assert note in " ".join(plan.notes)
 
 
-@pytest.mark.parametrize("how", [500, 401, "hang"])
+@pytest.mark.parametrize("how", [500, 429, 401, "hang"])
 @in_virtual_time
 async def test_a_provider_that_is_down_is_left_out_and_a_job_shown_as_free_stays_free(
     tmp_path, monkeypatch, how
@@ -110,6 +110,15 @@ async def test_a_provider_that_is_down_is_left_out_and_a_job_shown_as_free_stays
         assert (plan.worst_case_usd, plan.definition.providers) == (0, "ssh")
         await rig.drive().task
         assert rig.job().status == "completed"
+
+
+@in_virtual_time
+async def test_a_provider_that_asks_for_a_short_pause_keeps_its_place_in_the_market(tmp_path, monkeypatch):
+    async with Rig(providers=BOTH) as rig:
+        break_provider(rig, monkeypatch, "runpod", 429)
+        asyncio.get_running_loop().call_later(10, monkeypatch.undo)
+        plan = await planned(rig, tmp_path)
+        assert {offer.provider for offer in plan.ranking.accepted} == {"ssh", "runpod"}
 
 
 @in_virtual_time

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from podlease.concurrency import all_of
@@ -37,7 +37,7 @@ def left_out_note(provider: str, why: object) -> str:
 
 def most_hopeful(errors: Iterable[PodleaseError]) -> PodleaseError:
     """The error to raise when every provider has failed: one that waiting may mend, if there is one."""
-    return max(errors, key=lambda error: (isinstance(error, ThrottledError), isinstance(error, NetworkError)))
+    return max(errors, key=lambda error: isinstance(error, NetworkError))
 
 
 async def search_market(
@@ -45,29 +45,24 @@ async def search_market(
 ) -> Market:
     """Ask every provider for its offers. One that is down or refuses its key is left out, unless all are.
 
-    If none answers and one asks for a pause, it is obeyed, for `wait_seconds` in all if that is longer than usual.
+    One that asks for a pause is obeyed, for `wait_seconds` in all if that is longer than usual.
     """
     providers = list(providers)
     give_up = monotonic() + max(wait_seconds, THROTTLE_PATIENCE_SECONDS)
-    while len((market := await _ask_all(providers, demand, countries)).left_out) == len(providers):
-        error = most_hopeful(market.left_out.values())
-        if not isinstance(error, ThrottledError) or monotonic() + error.seconds > give_up:
-            raise error
-        await asyncio.sleep(error.seconds)
-    return market
-
-
-async def _ask_all(providers: Sequence[Provider], demand: Demand, countries: Sequence[str]) -> Market:
     answers: dict[str, list[Offer] | PodleaseError] = {
         provider.name: NetworkError("it did not answer in time") for provider in providers
     }
 
     async def ask(provider: Provider) -> None:
-        try:
-            offers = await provider.offers_for(demand.at(provider.name), countries)
-        except (NetworkError, InputError) as error:
-            answers[provider.name] = error
-            return
+        while True:
+            try:
+                offers = await provider.offers_for(demand.at(provider.name), countries)
+                break
+            except (NetworkError, InputError) as error:
+                answers[provider.name] = error
+                if not isinstance(error, ThrottledError) or monotonic() + error.seconds > give_up:
+                    return
+                await asyncio.sleep(error.seconds)
         answers[provider.name] = [replace(offer, provider=provider.name) for offer in offers]
         if limit.when() is None and any(offer.in_stock for offer in offers):
             limit.reschedule(asyncio.get_running_loop().time() + LAGGARD_SECONDS)
@@ -75,17 +70,7 @@ async def _ask_all(providers: Sequence[Provider], demand: Demand, countries: Seq
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(None) as limit:
             await all_of(*map(ask, providers))
-    return Market(
-        [offer for answer in answers.values() if isinstance(answer, list) for offer in answer],
-        {name: answer for name, answer in answers.items() if not isinstance(answer, list)},
-    )
-
-
-async def offers_of(
-    providers: Iterable[Provider], demand: Demand, countries: Sequence[str], note: Callable[[str], None]
-) -> list[Offer]:
-    """The market's offers for a demand. `note` is told of each provider that is left out."""
-    market = await search_market(providers, demand, countries)
-    for each in market.notes:
-        note(each)
-    return market.offers
+    left_out = {name: answer for name, answer in answers.items() if not isinstance(answer, list)}
+    if len(left_out) == len(providers):
+        raise most_hopeful(left_out.values())
+    return Market([offer for each in answers.values() if isinstance(each, list) for offer in each], left_out)

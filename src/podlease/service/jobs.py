@@ -20,7 +20,7 @@ from podlease.jobs.inputs.pack import Inputs
 from podlease.jobs.inputs.pinned import FetchedInput
 from podlease.jobs.tiers import ModelRouting
 from podlease.jobs.views import Artifact, Event, Job
-from podlease.leasing.market_search import offers_of
+from podlease.leasing.market_search import search_market
 from podlease.lifecycle.groups.kinds import kind_for
 from podlease.lifecycle.groups.lookup import artifact_prefix, member_at_work
 from podlease.lifecycle.groups.planner import Planner
@@ -317,7 +317,8 @@ class JobService:
         providers = self._context.providers_named(
             providers_for(self._context, self.principal, provider)
         ).values()
-        return rank(await offers_of(providers, demand, countries, log.warning), demand)
+        market = await search_market(providers, demand, countries)
+        return replace(rank(market.offers, demand), notes=market.notes)
 
     def tier_models(self) -> dict[str, str]:
         """Each tier's model, which any user may know, since their own jobs show it."""
