@@ -10,6 +10,7 @@ from support.simulation.shards import Batch, sharded
 from podlease.lifecycle.groups import steps
 from podlease.lifecycle.groups.group import Group
 from podlease.shared.messages import Result
+from podlease.testing import Host
 from podlease.testing.virtual_time import run_virtual
 
 DIED = Result("llm_errors", "The model server died.", owner="host")
@@ -32,6 +33,13 @@ def test_the_others_take_over_from_a_slow_pod_and_all_end_together():
     assert max(each.ended_at for each in machines) - machines[-1].began_at < 1.25 * ideal
     assert batch.asked.total() <= 1.03 * batch.rows
     assert all(each.ended_at - each.began_at - each.busy_seconds < 3 for each in machines)
+
+
+def test_a_pod_that_was_told_to_end_is_given_no_rows_of_a_pod_that_works():
+    """It may have ended already, and those rows would then need a pod of their own."""
+    late = Quirks(Host(boot_delay=2), slowness=10)
+    job, machines = run(Batch(60, 0.05), 3, [Quirks(), Quirks(), late], start_up=1)
+    assert (job.status, len(machines)) == ("completed", 3)
 
 
 def test_a_member_that_fails_for_good_leaves_only_its_unanswered_rows_to_the_others():

@@ -121,6 +121,10 @@ class Balancer:
 
         own, number = self.share(taker.member), taker.member.number
         givers = [each for each in standings if each.left and each is not taker and spare(each) > 0]
+        if (
+            own.is_last
+        ):  # Its engine may have ended by now, so it is tried only with rows that nobody else asks.
+            givers = [each for each in givers if not speed(each)]
         if not givers:
             if not own.is_last:
                 self._change({number: own.units}, is_last=True)
