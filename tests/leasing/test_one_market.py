@@ -136,9 +136,9 @@ async def test_a_job_that_only_the_provider_that_is_down_could_run_is_not_called
 async def test_a_provider_that_refuses_or_fumbles_every_create_does_not_stop_the_next(
     tmp_path, monkeypatch, how
 ):
-    async with Rig(providers="runpod,marketplace") as rig:
+    async with Rig(providers="runpod,vast") as rig:
         await planned(rig, tmp_path, submitting=True, gpu="L40S")
-        break_provider(rig, monkeypatch, "marketplace", how, ["create"])
+        break_provider(rig, monkeypatch, "vast", how, ["create"])
         await rig.drive().task
         assert (rig.job().status, providers_of(rig)[-1]) == ("completed", "runpod")
         assert rig.emulator.pods == []
@@ -161,26 +161,22 @@ async def test_with_the_free_machines_full_a_short_outage_of_the_other_is_waited
 
 @in_virtual_time
 async def test_reap_sweeps_the_others_before_it_fails_for_one_that_is_down(tmp_path, monkeypatch):
-    async with Rig(quirks=[Quirks(Host(never_starts="no image"))], providers="ssh,marketplace") as rig:
+    async with Rig(quirks=[Quirks(Host(never_starts="no image"))], providers="ssh,vast") as rig:
         await planned(rig, tmp_path, submitting=True, gpu="L40S", image="my/own:1")
         driver = rig.drive()
         await rig.until(lambda: rig.emulator.pods)
         driver.kill()
         await asyncio.sleep(3000)
         break_provider(rig, monkeypatch, "ssh", 500)
-        with pytest.raises(
-            NetworkError, match=r"(?s)on ssh were not checked.*were deleted on marketplace: 1"
-        ):
-            await rig.start(
-                "reaper", lambda context: reaping.reap(context, "ssh,marketplace", dry_run=False)
-            ).task
+        with pytest.raises(NetworkError, match=r"(?s)on ssh were not checked.*were deleted on vast: 1"):
+            await rig.start("reaper", lambda context: reaping.reap(context, "ssh,vast", dry_run=False)).task
         assert rig.emulator.pods == []
 
 
 @in_virtual_time
 async def test_looking_at_a_job_sweeps_every_provider_that_it_has_used(tmp_path):
     # Neither pod can end itself: the first comes late of an unanswered create, and no container starts.
-    async with Rig(quirks=[Quirks(Host(never_starts="no image"))] * 2, providers="runpod,marketplace") as rig:
+    async with Rig(quirks=[Quirks(Host(never_starts="no image"))] * 2, providers="runpod,vast") as rig:
         await planned(rig, tmp_path, submitting=True, gpu="L40S", cloud="SECURE")
         rig.faults.fail("create", 500, times=1, takes_effect=True, late=100)
         driver = rig.drive()
