@@ -49,14 +49,13 @@ def command(rig, name):
 
 
 @pytest.mark.parametrize("how", ["unreadable", "unwritable"])
+@pytest.mark.parametrize("moment", ["host", "events"], ids=["before the work is sent", "at work"])
 @in_virtual_time
-async def test_a_job_ends_with_its_results_though_the_database_never_comes_back(how, caplog):
+async def test_a_job_ends_with_its_results_though_the_database_never_comes_back(how, moment, caplog):
     async with Rig() as rig:
         await rig.submit()
-        running = command(rig, "run")
-        await rig.until_round(1)
-        break_database(rig, how)
-        job = await running.task
+        rig.at(moment, lambda _: break_database(rig, how))
+        job = await command(rig, "run").task
         assert (job.status, job.pods[0].state, rig.emulator.pods) == ("completed", "gone", [])
         assert rig.emulator.history[0].deleted_by != "pod" and "not recorded" in caplog.text
 

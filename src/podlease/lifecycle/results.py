@@ -39,6 +39,9 @@ class Results:
         self._db, self._files, self._now = context.db, context.files, context.world.now
         self._job, self._definition, self._ledger = job, definition, ledger
         self._manifests: dict[str, Manifest] = {}
+        # An earlier driver may have given its last pod the work while it could not write to the database.
+        earlier = self._db.leases.of_job(job.id)[-1:] if job.runner == "direct" else []
+        self._inherited = {lease.id for lease in earlier if lease.ready_at is not None}
 
     def prefix(self, lease: Lease) -> str:
         return lease_prefix(self._job.key, lease.id)
@@ -142,7 +145,7 @@ class Results:
         """The lease's manifest if it is at hand: no deletion waits long for a bucket."""
         with contextlib.suppress(NetworkError, TimeoutError):
             async with asyncio.timeout(_QUICK_SECONDS):
-                return await self._manifest(lease) if lease.work_sent else None
+                return await self._manifest(lease) if self._may_have_worked(lease) else None
         return None
 
     async def list_if_held_up(self) -> None:
@@ -267,8 +270,13 @@ class Results:
         return self._manifests.get(lease.id)
 
     def _given_work(self) -> list[Lease]:
-        """The leases whose pods were given work, newest first."""
-        return [lease for lease in reversed(self._db.leases.of_job(self._job.id)) if lease.work_sent]
+        """The leases whose pods were given work, or may have been, newest first."""
+        return [
+            each for each in reversed(self._db.leases.of_job(self._job.id)) if self._may_have_worked(each)
+        ]
+
+    def _may_have_worked(self, lease: Lease) -> bool:
+        return lease.work_sent or lease.id in self._inherited
 
     def _current(self, lease: Lease) -> Lease:
         return next(each for each in self._db.leases.of_job(self._job.id) if each.id == lease.id)
