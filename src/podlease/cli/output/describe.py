@@ -163,9 +163,12 @@ def cost_lines(plan: "Plan") -> Iterator[str]:
         return
     choice = "First choice" if paid == first else "With no free machine left"
     pool = ", ".join(filter(None, (paid.provider if "," in plan.provider else None, paid.cloud)))
-    full = dollars(paid.price_per_hour * params.timeout / 3600)
+    bid = " as a bid" if paid.spot else ""
+    full = dollars(paid.price_per_hour * params.timeout / 3600 + paid.traffic_usd)
+    if paid.traffic_usd:
+        full += f", of which {dollars(paid.traffic_usd)} is traffic"
     yield (
-        f"{choice}: {paid.count} × {paid.gpu_type}, {pool}, ${paid.price_per_hour:.2f} an hour. "
+        f"{choice}: {paid.count} × {paid.gpu_type}, {pool}, ${paid.price_per_hour:.2f} an hour{bid}. "
         f"The full timeout of {duration(params.timeout)} on it costs {full}."
     )
     if plan.worst_case_usd == params.budget:
