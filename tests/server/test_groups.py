@@ -1,7 +1,11 @@
 """A sweep through a server's API, its client and its dashboard. The server stores jobs and starts none."""
 
+import re
+from pathlib import Path
+
 import pytest
-from support.server import TOKEN
+from support.server import TOKEN, tar_of
+from support.stored_jobs import add_pod
 
 from podlease import Client, InputError
 from podlease.backends.remote import open_remote
@@ -31,6 +35,19 @@ def test_a_list_shows_the_parent_and_its_page_shows_the_members(api):
     page = api.http.get(f"/jobs/{parent}").text
     assert 'href="/jobs/3"' in page and "env.A=&lt;b&gt;x&lt;/b&gt;" in page
     assert f'href="/jobs/{parent}"' in api.http.get("/jobs/3").text
+
+
+def test_the_pages_of_a_group_and_of_a_batch_show_what_was_estimated(api):
+    client, sweep = Client(api.url, TOKEN), {"sweep": {"batch.temperature": [0, 1]}}
+    upload = api.http.post("/api/uploads", content=tar_of({"in.csv": Path("in.csv").read_bytes()})).json()[
+        "id"
+    ]
+    one, group = (api.submit(batch=BATCH, upload=upload, **more) for more in ({}, sweep))
+    plan = client.plan({"batch": BATCH})
+    offer = plan.ranking.first_choice
+    add_pod(api.db, one, api.db.now(), gpu_type=offer.gpu_type, price=offer.price_per_hour)
+    for job, usd in ((one, plan.estimate.usd), (group, 2 * plan.estimate.usd)):
+        assert dollars(usd) in re.search(r'id="estimate">([^<]*)', api.http.get(f"/jobs/{job}").text)[1]
 
 
 def test_one_bad_combination_stores_nothing(api):

@@ -45,5 +45,5 @@ def test_the_examples_are_taken_as_they_stand(api):
     assert [job.get("engine", job) for job in jobs] == ["run", "batch"]
     assert f"API={api.url}/api\n" in page and 'href="/docs"' in api.http.get("/").text
     api.complete(1, {})
-    paths = re.findall(r"curl \$API(/jobs/1\S*)", page)
+    paths = re.findall(r'\$API(/jobs/1[^\s"]*)', page)
     assert [api.http.get(f"/api{path}").status_code for path in paths] == [200] * 3

@@ -2,8 +2,9 @@ import html
 import re
 
 import pytest
-from support.stored_jobs import HOUR, MIDNIGHT, add_events, add_job, add_pod, log, phase
+from support.stored_jobs import HOUR, MIDNIGHT, add_events, add_job, add_pod, log, phase, set_columns
 
+from podlease.db import schema
 from podlease.jobs.views import Artifact
 from podlease.lifecycle.sql_ledger import SqlLedger
 from podlease.market import properties
@@ -99,6 +100,19 @@ def test_a_browser_gets_a_page_at_any_address_and_a_program_a_problem(front, wor
 def test_a_jobs_page_names_the_outputs_that_did_not_come_home(words, db):
     job = add_job(db, status="failed", missing=[{"path": "<b>model", "why": "The pod was lost."}])
     assert "1 output did not come home. File Why <b>model The pod was lost." in words(f"/jobs/{job}")
+
+
+def test_the_pages_show_a_jobs_owner_and_where_an_endpoint_serves(front, words, db, clock):
+    job = add_job(db, "chat", owner="ada", engine="endpoint", status="running")
+    definition = db.jobs.definition(job).model_copy(update={"endpoint_key": "its-key"})
+    set_columns(db, schema.jobs, job, definition=definition.model_dump(mode="json", by_alias=True))
+    lease = add_pod(db, job, clock.now, run_at=clock.now)
+    add_events(db, job, lease, (clock.now, "waiting", {"seconds_left": 900}))
+
+    assert "chat serving running ada" in words("/") and "its-key" not in words("/")
+    page = words("/jobs/1")
+    assert f"Base URL {front.url}/endpoints/1/v1 API key Show its-key" in page
+    assert "Ends 2026-03-10 12:15, if it is not called before" in page and "Owner ada" in page
 
 
 def test_a_jobs_page_tells_each_pods_story(words, db):
