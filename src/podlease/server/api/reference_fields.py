@@ -56,6 +56,9 @@ _JOB = {
     ),
     "countries": About("Where the pod may be, as two-letter ISO codes", "anywhere"),
     "network": About("The least download speed of a host", "any", "Mbps, or text such as `1Gbps`"),
+    "spot": About(
+        "Whether to accept cheaper pods that can be taken away, where a provider has them", "`false`"
+    ),
     "max_price": About(
         "The highest price of the whole pod",
         f"for each GPU, {_by_tier(tiers.TIER_MAX_PRICE_USD)}",
@@ -198,7 +201,12 @@ _SIMULATE = {
     "document_text": About("The document itself", "none; give it or `document`"),
     "goal": About("The question that the agents debate", "required"),
     "rounds": About("How long the debate lasts", "the tier's `max_rounds`", "rounds"),
-    "agents": About("How many take part", "the tier's `target_agents`", "agents"),
+    "agents": About("How many take part", "the tier's `target_agents`, or all of `personas`", "agents"),
+    "personas": About("A table of your own people, in the `upload`", "the model invents them"),
+    "events": About("A list of news, each with a `text` that every agent reads from its `round` on"),
+    "interview": About("Questions that each agent answers in private, after the last round"),
+    "replicates": About("How many times the debate is run", "1", "debates"),
+    "temperature": About("The sampling temperature of every model call", "0.8", "a number from 0 to 2"),
     "random_seed": About(
         "Fixes all that is drawn by chance", "drawn, and given in `summary.json`", "a whole number"
     ),
