@@ -180,6 +180,8 @@ def test_a_list_of_providers_is_cut_down_to_those_that_a_user_may_use(settings):
         add_user(api, "ada") as ada,
     ):
         assert api.db.jobs.definition(submit(ada)["id"]).providers == "runpod"
+        assert "no sandbox" in refusal(ada, 403, **RUN, provider="local")
+        assert ada.get("/api/offers?provider=local").status_code == 403
         assert {offer["provider"] for offer in ada.get("/api/offers").json()["offers"]} == {"runpod"}
 
 

@@ -74,7 +74,7 @@ def test_a_job_is_admitted_only_with_a_cap_that_fits(api, settings):
     with add_user(api, "ada", monthly_budget=1, max_pods=1) as ada:
         upload = ada.post("/api/uploads", content=tar_of({"a.txt": b"a"})).json()["id"]
         sweep = {"run": "true", "sweep": {"env.A": [1, 2, 3]}, "pods": 3, "upload": upload}
-        over, limited = ada.post("/api/plans", json=sweep).json()["warnings"]
+        over, limited = ada.post("/api/plans", json=sweep).json()["notes"][-2:]
         assert "`budget: 1.00`" in over and "your limit is 1" in limited
         refused = ada.post("/api/jobs", json=sweep)
         assert refused.status_code == 422 and refused.json()["detail"].startswith(over)

@@ -132,7 +132,7 @@ class JobService:
                 f"If this machine sleeps, the results wait on the pod only for `hold` "
                 f"({duration(plan.definition.params.hold)}): set MINIO_ENDPOINT or PODLEASE_URL, or a longer `hold`."
             )
-        plan.warnings.extend(self._limit_warnings(plan))
+        plan.notes.extend(self._limit_notes(plan))
         return replace(plan, packed=packed)
 
     async def fetch_input(
@@ -381,7 +381,7 @@ class JobService:
             Sources(self._context, find_job, prefix_of, on_server=on_server, hub_token=hub_token)
         )
 
-    def _limit_warnings(self, plan: Plan) -> Iterator[str]:
+    def _limit_notes(self, plan: Plan) -> Iterator[str]:
         """What the principal's own limits would do to the job."""
         if (user := self._db.users.with_id(self.principal.id)) is None:
             return

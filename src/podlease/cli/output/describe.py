@@ -78,6 +78,8 @@ def status_lines(job: Job) -> Iterator[str]:
     if job.message and (job.status == "failed" or job.engine == "endpoint"):
         yield job.message
     yield f"Name: {job.name} ({job.engine}, tier {job.tier}, on {job.provider}, model {job.model or 'none'})"
+    if job.owner != "administrator":
+        yield f"Owner: {job.owner}"
     if job.parameters:
         yield f"Parameters: {parameters_text(job.parameters)}"
     if job.parent is not None:

@@ -75,7 +75,7 @@ def delete_a_tier(tier: Tier, service: Jobs) -> None:
     service.delete_routing(_known(tier))
 
 
-@router.get("/offers", responses=documented(422))
+@router.get("/offers", responses=documented(403, 422))
 async def list_offers(
     state: State,
     service: Jobs,

@@ -62,7 +62,7 @@ async def upload_files(request: Request, state: State, service: Jobs) -> Upload:
 
 @router.post(
     "/plans",
-    responses=documented(500),
+    responses=documented(403, 500),
     openapi_extra=_body("application/json", {"$ref": "#/components/schemas/PlanRequest"}),
 )
 async def plan_a_job(request: Request, state: State, service: Jobs) -> PlanView:
@@ -104,7 +104,7 @@ async def plan_a_job(request: Request, state: State, service: Jobs) -> PlanView:
 @router.post(
     "/jobs",
     status_code=201,
-    responses=documented(500),
+    responses=documented(403, 500),
     openapi_extra=_body("application/json", {"$ref": "#/components/schemas/JobRequest"}),
 )
 async def submit_a_job(
