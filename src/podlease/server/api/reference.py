@@ -15,6 +15,7 @@ from podlease.jobs.spec import JobSpec
 from podlease.parsing.fields import SCALAR
 from podlease.server.api.job_request import Extras, PlanExtras
 from podlease.server.api.reference_fields import FIELDS
+from podlease.server.http.middleware import needs_token
 from podlease.service.schemas import Problem
 
 _POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"}
@@ -67,7 +68,7 @@ def _document(app: FastAPI) -> dict[str, Any]:
     _describe_fields(schemas)
     for path, methods in found["paths"].items():
         for operation in methods.values():
-            operation["security"] = [{"bearer": []}] if path.startswith("/api") else []
+            operation["security"] = [{"bearer": []}] if needs_token(path) else []
             operation["summary"] = operation["summary"].capitalize()
             # FastAPI promises its own kind of 422 wherever there is a parameter, even one that can't fail.
             if "application/json" in operation["responses"].get("422", {}).get("content", ()):
