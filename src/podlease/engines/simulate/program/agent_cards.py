@@ -12,8 +12,8 @@ from podlease.engines.simulate.program.text import clip
 _MOST_POSTS = 12_000
 # In a run of no more posts than this, the cards are open.
 _OPEN_POSTS = 30
-# A larger panel's cards scroll in a box, so that the sections under them stay in reach.
-_UNBOXED_AGENTS = 24
+# A larger panel's cards are folded away in groups of this size, which a browser lays out only when opened.
+_GROUP_AGENTS = 50
 _MOST_STRIPES, _MOST_NAMED, _TRAIT_BYTES = 50, 8, 400
 
 
@@ -27,9 +27,15 @@ def agent_cards(simulation: Simulation) -> str:
     personas = simulation.panel.personas
     if not personas:
         return ""
-    cards = "".join(map(_Cards(simulation).card, personas))
-    boxed = " boxed" if len(personas) > _UNBOXED_AGENTS else ""
-    return f'<section><h2>Personas</h2><div class="cards{boxed}">{cards}</div></section>'
+    cards, parts = _Cards(simulation), []
+    for start in range(0, len(personas), _GROUP_AGENTS):
+        group = personas[start : start + _GROUP_AGENTS]
+        html = "".join(map(cards.card, group))
+        if len(personas) > _GROUP_AGENTS:
+            ends = f"{isolated(group[0].name)} to {isolated(group[-1].name)}"
+            html = f"<details><summary>Personas {start + 1:,} to {start + len(group):,}: {ends}</summary>{html}</details>"
+        parts.append(html)
+    return f"<section><h2>Personas</h2>{''.join(parts)}</section>"
 
 
 class _Cards:

@@ -13,7 +13,7 @@ from podlease.engines.simulate.program.records import STANCES, Post, Round, Simu
 # Threads are shown open, longest first, until this many posts are on the page.
 _OPEN_POSTS = 30
 # These limits keep the page of a large run quick to open. The other outputs have everything.
-_MOST_THREAD_POSTS, _MOST_ANSWERS = 1500, 2000
+_MOST_THREAD_POSTS, _MOST_ANSWERS = 500, 2000
 _OPEN_ANSWERS = 12
 
 

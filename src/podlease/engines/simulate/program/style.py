@@ -66,8 +66,6 @@ table { width: 100%; border-collapse: collapse; font-size: .875rem; overflow-wra
 th, td { border-bottom: 1px solid var(--rule); padding: .3rem .5rem; text-align: right }
 td a { white-space: nowrap }
 .persona { display: flex; flex-direction: column; gap: .6rem; margin-bottom: 1rem }
-.boxed { max-height: 85vh; overflow-y: auto; border-block: 1px solid var(--rule); padding: 1rem .4rem 0 }
-.boxed .persona { content-visibility: auto; contain-intrinsic-size: auto 15rem }
 .strip { display: flex; height: 10px; border-radius: 5px; overflow: hidden }
 .strip i { background: var(--tone) }
 .steps { list-style: none; padding: 0; color: var(--quiet); font-size: .875rem }
