@@ -22,7 +22,7 @@ TABLE = """\
 Name,Age,Role,Stance,Follows,Car
 "Smith, Ann",34.0,Nurse,Strongly-Oppose,Bo; Cy,none
 Bo,35-44,,+1,"Smith, Ann",
-Cy,,,,"Bo, Cy",two
+Cy,NA,,NA,"Bo, Cy",two
 """
 
 

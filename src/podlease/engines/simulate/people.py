@@ -122,7 +122,7 @@ def _person(number: int, row: Mapping[str, Any], keeps_id: bool) -> Persona:
 
 def _text(value: object) -> str:
     """A cell as one line of text. A table that has gaps in a column of whole numbers writes 34 as 34.0."""
-    if value is None:
+    if value is None or value in ("NA", "NaN"):  # R writes an empty cell in these ways.
         return ""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return re.sub(r"^([-+]?[0-9]+)\.0$", r"\1", one_line(text))
