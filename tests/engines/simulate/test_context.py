@@ -88,9 +88,7 @@ def test_passages_are_matched_in_a_script_without_spaces():
 
 
 @pytest.mark.parametrize(("context", "count"), [(2048, 6), (16384, 100)])
-async def test_a_document_that_fits_leads_every_prompt_with_the_goal_the_news_and_the_task(
-    tmp_path, context, count
-):
+async def test_a_document_that_fits_leads_every_prompt_with_the_goal_and_the_news(tmp_path, context, count):
     document, events = chapters(count).strip(), [{"round": 1, "text": "Fares are frozen."}]
     async with StandinModel(context=context) as model:
         await Workspace(tmp_path, document).run(model, agents=8, events=events)
@@ -98,5 +96,5 @@ async def test_a_document_that_fits_leads_every_prompt_with_the_goal_the_news_an
     shared = prompts[0].rpartition("\n\nYou are ")[0]
     assert all(prompt.startswith(shared) for prompt in prompts)
     assert shared.startswith(document)
-    assert all(text in shared for text in ("Should buses be free?", "Fares are frozen.", '"stance"'))
+    assert all(text in shared for text in ("Should buses be free?", "Fares are frozen."))
     assert model.overflows == 0

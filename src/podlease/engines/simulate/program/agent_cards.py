@@ -33,7 +33,8 @@ def agent_cards(simulation: Simulation) -> str:
         html = "".join(map(cards.card, group))
         if len(personas) > _GROUP_AGENTS:
             ends = f"{isolated(group[0].name)} to {isolated(group[-1].name)}"
-            html = f"<details><summary>Personas {start + 1:,} to {start + len(group):,}: {ends}</summary>{html}</details>"
+            label = f"Personas {start + 1:,} to {start + len(group):,}: {ends}"
+            html = f"<details><summary>{label}</summary>{html}</details>"
         parts.append(html)
     return f"<section><h2>Personas</h2>{''.join(parts)}</section>"
 

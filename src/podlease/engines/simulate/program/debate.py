@@ -13,7 +13,7 @@ from podlease.engines.runtime.model_client import ModelClient
 from podlease.engines.simulate.program import checkpoints
 from podlease.engines.simulate.program.briefing import Briefing
 from podlease.engines.simulate.program.document import DOCUMENT_PATH, Document
-from podlease.engines.simulate.program.interviews import interview
+from podlease.engines.simulate.program.interviews import INTERVIEW_TASK, interview
 from podlease.engines.simulate.program.outputs import remove_stale_outputs, write_runs
 from podlease.engines.simulate.program.personas import PERSONAS_PATH, draw_panel
 from podlease.engines.simulate.program.prompting import (
@@ -22,7 +22,6 @@ from podlease.engines.simulate.program.prompting import (
     NoAnswerError,
     Prompter,
     measure_shared,
-    post_characters,
 )
 from podlease.engines.simulate.program.records import (
     DEFAULT_TEMPERATURE,
@@ -37,7 +36,7 @@ from podlease.engines.simulate.program.records import (
 )
 from podlease.engines.simulate.program.slots import open_slots
 from podlease.engines.simulate.program.text import one_line
-from podlease.engines.simulate.program.turns import Turns, turn_task
+from podlease.engines.simulate.program.turns import Turns
 
 MAX_SILENT_ROUNDS = 3
 # The log names this many of the agents.
@@ -120,7 +119,7 @@ class _Study:
         if (context := await client.context_length()) is None:
             context = ASSUMED_CONTEXT
             say(f"The model server does not tell its context length: assuming {context} tokens")
-        longest = self._briefing.whole(turn_task(post_characters(context)), self._runs[0].planned_rounds)
+        longest = self._briefing.whole(INTERVIEW_TASK, self._runs[0].planned_rounds)
         if (tokens := await measure_shared(client, context, longest)) is None:
             say("The document is too long to show whole, so each agent reads passages of it")
         return context, tokens

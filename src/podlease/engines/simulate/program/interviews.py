@@ -8,9 +8,9 @@ from podlease.engines.simulate.program.briefing import Briefing
 from podlease.engines.simulate.program.prompting import Fields, NoAnswerError, Prompter, Question, Room
 from podlease.engines.simulate.program.records import Answer, Interview, Persona, Simulation
 from podlease.engines.simulate.program.text import clip
-from podlease.engines.simulate.program.turns import introduce
+from podlease.engines.simulate.program.turns import introduce, memory
 
-_TASK = (
+INTERVIEW_TASK = (
     "The debate is over. You are the person below, in a private interview that no other will see. "
     'Reply in JSON, in the question\'s language: "answer" (speaking as "I", in whole sentences).'
 )
@@ -28,10 +28,12 @@ async def interview(
 
     async def ask(persona: Persona) -> Answer:
         def compose(room: Room) -> Question:
-            who = introduce(persona, history[persona.id], room.max_bytes)
+            who = memory(history[persona.id], room.max_bytes) + introduce(persona, room.max_bytes)
             own = f"{who}\nThe interviewer asks: {clip(question, room.max_bytes // 3)}"
             fields: Fields = {"answer": prompter.post_characters}
-            return briefing.question(room, _TASK, own, fields, number=number, agent=persona.id, about=own)
+            return briefing.question(
+                room, INTERVIEW_TASK, own, fields, number=number, agent=persona.id, about=own
+            )
 
         try:
             values, _ = await prompter.ask(compose, simulation.setup.rng("interview", question, persona.id))

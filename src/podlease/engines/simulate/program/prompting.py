@@ -70,11 +70,6 @@ def shared_tokens_allowed(context: int) -> int:
     return context - min(context // 2, 3000) - _TEMPLATE_TOKENS
 
 
-def post_characters(context: int) -> int:
-    """The longest post. A small context must still hold a feed, so everyone in it writes less."""
-    return max(120, min(400, context // 14))
-
-
 @dataclass(frozen=True)
 class Model:
     """The model as all the runs of a job use it."""
@@ -109,7 +104,8 @@ class Prompter:
         self._model, self._client, self._context = model, model.client, model.context
         self._sampling = {"temperature": model.temperature, **_SAMPLING}
         self._usage: Counter[str] = Counter()
-        self.post_characters = post_characters(model.context)
+        # A small context must still hold a feed, so everyone in it writes less.
+        self.post_characters = max(120, min(400, model.context // 14))
         limits = {"context_tokens": model.context, "max_post_characters": self.post_characters}
         self.provenance = Provenance(model_revision=model.revision, sampling=self._sampling | limits)
 

@@ -137,9 +137,11 @@ def _threads(simulation: Simulation) -> str:
             break
         first, *replies = thread[: _MOST_THREAD_POSTS - shown]
         shown += 1 + len(replies)
+        count = f"{len(thread) - 1:,} {'reply' if len(thread) == 2 else 'replies'}"
+        count = count if len(replies) == len(thread) - 1 else f"The first {len(replies):,} of {count}"
         below = (
             f"<details{' open' if shown <= _OPEN_POSTS else ''}>"
-            f"<summary>{len(replies):,} {'reply' if len(replies) == 1 else 'replies'}</summary>"
+            f"<summary>{count}</summary>"
             f'<div class="replies">{"".join(map(post_html, replies))}</div></details>'
         )
         cards.append(f'<article class="card thread">{post_html(first)}{below if replies else ""}</article>\n')

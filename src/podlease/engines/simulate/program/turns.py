@@ -12,26 +12,21 @@ from podlease.engines.simulate.program.text import alike, clip, quotes
 FEED_POSTS = 6
 FEED_ROUNDS = 3
 MEMORY_POSTS = 3
-_SPEAKER_BYTES = 60
+_TASK = "You are one of them. Your stance may change."
 
 
-def turn_task(post_characters: int) -> str:
-    return (
-        'You are the person below. Answer in JSON: "reply_to" (the number of a post you answer, or 0), '
-        '"stance" (support or oppose, perhaps strongly, or undecided; it may change) and "post" '
-        f"(under {post_characters // 9} words, in the debate's language)."
-    )
+def introduce(persona: Persona, max_bytes: int) -> str:
+    return f"You are {clip(persona.description, max_bytes // 4)}\n"
 
 
-def introduce(persona: Persona, own: Sequence[Post], max_bytes: int) -> str:
-    """Tells an agent who it is and what it has said. What changes least comes first, for the server's cache."""
-    who = f"You are {clip(persona.description, max_bytes // 4)}\n"
+def memory(own: Sequence[Post], max_bytes: int) -> str:
+    """Reminds an agent of its last posts, and of how its stance has moved."""
     if not own:
-        return who
+        return ""
     stances = [stance for stance, _ in groupby(post.stance for post in own)][-4:]
     said = quotes([post.text for post in reversed(own[-MEMORY_POSTS:])], max_bytes // 6)
     lines = "".join(f"- {quote}\n" for quote in reversed(said))
-    return f"{who}You said before:\n{lines}Your stance was: {', then '.join(stances)}.\n"
+    return f"You said before:\n{lines}Your stance was: {', then '.join(stances)}.\n\n"
 
 
 class Turns:
@@ -71,24 +66,27 @@ class Turns:
         longest, replies = self._prompter.post_characters, self._replies_to[persona.id]
         texts = [f"{self._names[p.agent]}{', to you' if p in replies else ''}: {p.text}" for p in feed]
         leaning = f"{LEANINGS[persona.stance]} " if persona.stance and not own else ""
-        # A small model heeds the end of its prompt most, and without this it copies the feed.
-        speaker = clip(", ".join(filter(None, (persona.name, persona.role))), _SPEAKER_BYTES)
-        cue = (
-            f"Post as {speaker}. {leaning}Give a new argument of your own. "
-            'Speak as "I", in whole sentences: how would it change your life?'
-        )
 
         def compose(room: Room) -> Question:
-            who, heard = introduce(persona, own, room.max_bytes), quotes(texts, room.max_bytes // 3)
+            who, heard = introduce(persona, room.max_bytes), quotes(texts, room.max_bytes // 3)
             fields: Fields = {"stance": list(STANCES), "post": longest}
-            others = ""
+            others = reply = ""
             if heard:
-                others = "Others said:\n" + "".join(f"{n}. {quote}\n" for n, quote in enumerate(heard, 1))
+                others = (
+                    "Others said:\n" + "".join(f"{n}. {text}\n" for n, text in enumerate(heard, 1)) + "\n"
+                )
+                reply = '"reply_to" (the number you answer, or 0), '
                 fields = {"reply_to": list(range(len(heard) + 1)), **fields}
-            text = f"{who}{others}\n{cue}"
+            # The persona and the answer's form come last. Any earlier, and a small model copies its feed.
+            request = (
+                f"{memory(own, room.max_bytes)}{others}{who}{leaning}"
+                f'Answer in JSON: {reply}"stance" (support or oppose, perhaps strongly, or undecided) and "post" '
+                f"(a new argument, under {longest // 9} words, in the debate's language). "
+                'Speak as "I", in whole sentences: how would it change your life?'
+            )
             about = " ".join([who, *heard[:1]])
             return self._briefing.question(
-                room, turn_task(longest), text, fields, number=number, agent=persona.id, about=about
+                room, _TASK, request, fields, number=number, agent=persona.id, about=about
             )
 
         seen = [*feed, *own[-MEMORY_POSTS:]]
