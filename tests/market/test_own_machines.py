@@ -5,11 +5,14 @@ from dataclasses import replace
 import pytest
 from support.market import H100, L40S, catalog, demand, offer, params
 
+from podlease.cli.output.describe import show
+from podlease.cli.output.offer_table import best_offers
 from podlease.market import properties as names
 from podlease.market.demand import JobTime, own_machine_requirements
 from podlease.market.offer import measured_offer
 from podlease.market.ranking import rank
 from podlease.models.sizing.fit import ModelNeeds
+from podlease.providers.registry import provider_names
 
 RTX_4090 = "NVIDIA GeForce RTX 4090"
 
@@ -59,3 +62,18 @@ def test_providers_are_ranked_together_by_price_within_each_step():
     prices = [("runpod", L40S, 0.86), ("vast", L40S, 0.6), ("vast", L40S, 0.9), ("vast", "NVIDIA L40", 0.3)]
     offers = [replace(offer(gpu, price), provider=name) for name, gpu, price in prices]
     assert [each.price_per_hour for each in rank(offers, demand()).accepted] == [0.6, 0.86, 0.9, 0.3]
+
+
+def test_the_table_says_whose_each_offer_is_and_what_its_traffic_adds(capsys):
+    vast = replace(offer(L40S, 0.8), provider="vast", traffic_usd=0.25)
+    show(best_offers(rank([vast, offer(L40S), MACHINES[2]], mixed())))
+    assert [line.split()[-5:] for line in capsys.readouterr().out.splitlines()] == [
+        ["Provider", "Cloud", "USD/h", "Traffic", "Stock"],
+        ["GB", "ssh", "large", "0.00", "-"],
+        ["GB", "runpod", "SECURE", "0.86", "HIGH"],
+        ["vast", "SECURE", "0.80", "+0.25", "HIGH"],
+    ]
+
+
+def test_a_stray_comma_names_no_further_provider():
+    assert provider_names("ssh, ,RunPod,") == ["ssh", "runpod"]

@@ -14,10 +14,10 @@ _WIDEST_NAME = 38  # With the other columns, that makes 80.
 _FEW = 5
 
 
-def ranking_table(ranking: Ranking, *, several: bool = False) -> RenderableType:
+def ranking_table(ranking: Ranking, *, part_of: Ranking | None = None) -> RenderableType:
     """The accepted offers in order, then the refused ones under their reasons, which need a whole line.
 
-    Each offer's provider is shown if there are `several`, as there may be beyond this ranking.
+    A ranking that is `part_of` a longer one gets the columns that the whole needs.
     """
     by_reasons: dict[tuple[str, ...], list[Offer]] = {}
     for refusal in ranking.refused:
@@ -27,17 +27,17 @@ def ranking_table(ranking: Ranking, *, several: bool = False) -> RenderableType:
     if not names:
         return Group(*parts, Text("The provider has no offers."))
     width = min(_WIDEST_NAME, max(map(len, names)))
-    several = several or _has_several_providers(ranking)
+    extras = _extra_columns(_every_offer(part_of or ranking))
 
     if ranking.accepted:
-        parts.append(_table(ranking.accepted, width, several, numbered=True, header=True))
+        parts.append(_table(ranking.accepted, width, extras, numbered=True, header=True))
     else:
         parts.append(Text("No offer meets the demand.", "bold"))
     parts += [Text(f"Checked on the pod, as no catalog says: {each}") for each in ranking.deferred]
     for number, (reasons, offers) in enumerate(by_reasons.items()):
         parts.append(Text("\nRefused: " + "\n     and ".join(reasons), "yellow"))
         parts.append(
-            _table(offers, width, several, numbered=False, header=number == 0 and not ranking.accepted)
+            _table(offers, width, extras, numbered=False, header=number == 0 and not ranking.accepted)
         )
     return Group(*parts)
 
@@ -45,7 +45,7 @@ def ranking_table(ranking: Ranking, *, several: bool = False) -> RenderableType:
 def best_offers(ranking: Ranking) -> RenderableType:
     """The first few accepted offers, and a count of those left out."""
     shown = ranking.accepted[:_FEW]
-    parts = [ranking_table(Ranking(shown, [], ranking.deferred), several=_has_several_providers(ranking))]
+    parts = [ranking_table(Ranking(shown, [], ranking.deferred), part_of=ranking)]
     counts = {"more": len(ranking.accepted) - len(shown), "refused": len(ranking.refused)}
     if left_out := " and ".join(f"{count} {word}" for word, count in counts.items() if count):
         parts.append(Text(f"`podlease plan --all` also lists {left_out}."))
@@ -60,8 +60,13 @@ def _every_offer(ranking: Ranking) -> list[Offer]:
     return [*ranking.accepted, *(each.offer for each in ranking.refused)]
 
 
-def _has_several_providers(ranking: Ranking) -> bool:
-    return len({offer.provider for offer in _every_offer(ranking)}) > 1
+def _extra_columns(offers: list[Offer]) -> set[str]:
+    """The columns that only some markets need. Traffic counts in the order, which would look wrong without it."""
+    needed = {
+        "Provider": len({offer.provider for offer in offers}) > 1,
+        "Traffic": any(offer.traffic_usd for offer in offers),
+    }
+    return {name for name, is_needed in needed.items() if is_needed}
 
 
 def _name(offer: Offer) -> str:
@@ -71,14 +76,15 @@ def _name(offer: Offer) -> str:
     return f"{offer.count} x {name}" if offer.count > 1 else name
 
 
-def _table(offers: list[Offer], width: int, several: bool, *, numbered: bool, header: bool) -> Table:
+def _table(offers: list[Offer], width: int, extras: set[str], *, numbered: bool, header: bool) -> Table:
     table = Table(
         Column("#" if numbered else "", justify="right", width=3),
         Column("GPU", width=width, overflow="fold"),
         Column("Memory", justify="right", width=6),
-        *([Column("Provider", width=8)] if several else []),
+        *([Column("Provider", width=8)] if "Provider" in extras else []),
         Column("Cloud", width=9),
         Column("USD/h", justify="right", width=6),
+        *([Column("Traffic", justify="right", width=7)] if "Traffic" in extras else []),
         Column("Stock", width=6),
         box=None,
         pad_edge=False,
@@ -89,9 +95,10 @@ def _table(offers: list[Offer], width: int, several: bool, *, numbered: bool, he
             str(number) if numbered else "",
             _name(offer),
             f"{offer.memory_gb:.0f} GB" if offer.memory_gb else "-",
-            *([offer.provider] if several else []),
+            *([offer.provider] if "Provider" in extras else []),
             offer.cloud or offer.machine_id or offer.provider,
             f"{offer.price_per_hour:.2f}",
+            *([f"+{offer.traffic_usd:.2f}" if offer.traffic_usd else ""] if "Traffic" in extras else []),
             "spot" if offer.spot else offer.stock or "-",
         )
         table.add_row(*map(Text, cells))
