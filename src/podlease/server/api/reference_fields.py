@@ -59,6 +59,7 @@ _JOB = {
     "spot": About(
         "Whether to accept cheaper pods that can be taken away, where a provider has them", "`false`"
     ),
+    "unverified_hosts": About("Whether to accept hosts that Vast.ai has not tested", "`false`"),
     "max_price": About(
         "The highest price of the whole pod",
         f"for each GPU, {_by_tier(tiers.TIER_MAX_PRICE_USD)}",
