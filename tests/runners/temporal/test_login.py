@@ -56,6 +56,9 @@ async def test_each_way_to_be_turned_away_is_named(tmp_path):
 
 async def test_a_client_certificate_is_shown_to_a_temporal_that_asks_for_one(tmp_path):
     async with Gateway(shared_temporal().address, tmp_path, asks_for_certificate=True) as gateway:
+        gateway.authority.write_text(
+            gateway.authority.read_text(), "utf-8-sig", newline="\r\n"
+        )  # as on Windows
         settings = {
             "temporal_address": gateway.address,
             "temporal_tls_server_ca_cert_path": gateway.authority,

@@ -1,5 +1,6 @@
 """How podlease and an outside Temporal prove themselves to each other: TLS, and an API key or a certificate."""
 
+import codecs
 import re
 import ssl
 from dataclasses import dataclass, field
@@ -66,7 +67,8 @@ def explain(failure: RuntimeError) -> str:
 
 def _read(name: str, path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        # Windows editors add the mark, and Temporal's client would then find no certificate.
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
     except OSError as error:
         raise InputError(f"{variable(name)}: can't read {path}: {error.strerror}.") from None
 
