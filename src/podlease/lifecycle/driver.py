@@ -150,7 +150,8 @@ class Driver:
                 self._interrupt, self._cancelling = error, True
                 task.cancel()
             # The task has not run since it was cancelled, so it can still be kept from touching the pod.
-            if not task.done() and must_leave():
+            # An interrupt is looked into even if the work has just ended, or it would be recorded as a cancel.
+            if (self.interrupted or not task.done()) and must_leave():
                 self._walk_away(task)
             with contextlib.suppress(NetworkError, SupersededError):
                 self._poll(task, stoppable=stoppable)
