@@ -61,12 +61,17 @@ def test_the_database_holds_no_token_and_no_cookie(api, settings):
     assert b"ada" in stored and not any(secret.encode() in stored for secret in secrets)
 
 
-def test_removing_a_user_cancels_their_endpoints_and_leaves_their_work(api):
+@pytest.mark.parametrize(
+    ("ending", "said"), [("POST /api/users/ada/rotate", {}), ("DELETE /api/users/ada", {"under_way": [3]})]
+)
+def test_ending_a_users_token_cancels_their_endpoints_and_leaves_their_work(api, ending, said):
     api.submit(endpoint={"idle": "5m"})
     with add_user(api, "ada") as ada:
         for job in ({"endpoint": {"idle": "5m"}}, {"run": "true"}):
             ada.post("/api/jobs", json=job).raise_for_status()
-    assert api.http.delete("/api/users/ada").json() == {"name": "ada", "cancelled": [2], "under_way": [3]}
+    answer = api.http.request(*ending.split()).json()
+    answer.pop("token", None)
+    assert answer == {"name": "ada", "cancelled": [2], **said}
     assert [api.db.jobs.get(each).cancel_asked_at is not None for each in (1, 2, 3)] == [False, True, False]
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from pydantic import TypeAdapter
 
 from podlease.backends.http import Connection, connect
-from podlease.service.team_schemas import IssuedToken, NewUser, RemovedUser, User, UserSettings
+from podlease.service.team_schemas import IssuedToken, NewUser, RemovedUser, RotatedToken, User, UserSettings
 from podlease.settings import Settings
 from podlease.world import World
 
@@ -47,9 +47,9 @@ class RemoteTeam:
         answer = await self._server.call("PATCH", f"/users/{name}", body=lambda: given, headers=_JSON)
         return self._server.parse(TypeAdapter(User), answer)
 
-    async def rotate(self, name: str) -> IssuedToken:
+    async def rotate(self, name: str) -> RotatedToken:
         answer = await self._server.call("POST", f"/users/{name}/rotate")
-        return self._server.parse(TypeAdapter(IssuedToken), answer)
+        return self._server.parse(TypeAdapter(RotatedToken), answer)
 
     async def remove(self, name: str) -> RemovedUser:
         answer = await self._server.call("DELETE", f"/users/{name}")

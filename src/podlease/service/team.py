@@ -8,7 +8,7 @@ from podlease.db.users import NameTakenError, UserRecord
 from podlease.errors import InputError
 from podlease.service.access import ADMINISTRATOR, Principal, require_administrator
 from podlease.service.credentials import digest_of, new_token
-from podlease.service.team_schemas import IssuedToken, NewUser, RemovedUser, User, UserSettings
+from podlease.service.team_schemas import IssuedToken, NewUser, RemovedUser, RotatedToken, User, UserSettings
 
 __all__ = ["NameTakenError", "Team"]
 
@@ -32,24 +32,33 @@ class Team:
         """Set the fields that were given. A job that was admitted keeps its cap, and its pod."""
         return self._view(self._db.users.change(_of_a_user(name), **settings.model_dump(exclude_unset=True)))
 
-    async def rotate(self, name: str) -> IssuedToken:
+    async def rotate(self, name: str) -> RotatedToken:
+        """Replace the user's token, and cancel their endpoints."""
         token = new_token()
         user = self._db.users.change(_of_a_user(name), token_digest=digest_of(token))
-        return IssuedToken(name=user.name, token=token)
+        return RotatedToken(name=user.name, token=token, cancelled=self._cancel_endpoints(user))
 
     async def remove(self, name: str) -> RemovedUser:
         """End the user's token, and cancel their endpoints. Their other jobs go on, so that no work is lost."""
-        db, user = self._db, self._db.users.change(_of_a_user(name), token_digest=None)
-        removed = RemovedUser(name=user.name, cancelled=[], under_way=[])
-        for job in db.jobs.unfinished():
-            if job.owner_id != user.id or job.parent is not None:
-                continue
-            if db.jobs.definition(job.id).params.is_endpoint:
-                db.jobs.ask_cancel(job.id)
-                removed.cancelled.append(job.id)
-            else:
-                removed.under_way.append(job.id)
-        return removed
+        user = self._db.users.change(_of_a_user(name), token_digest=None)
+        cancelled = self._cancel_endpoints(user)
+        under_way = [job_id for job_id in self._unfinished(user) if job_id not in cancelled]
+        return RemovedUser(name=user.name, cancelled=cancelled, under_way=under_way)
+
+    def _cancel_endpoints(self, user: UserRecord) -> list[int]:
+        """Cancel the user's endpoints, and give their ids. A pod takes its endpoint's key until it ends."""
+        jobs = self._db.jobs
+        endpoints = [
+            job_id for job_id in self._unfinished(user) if jobs.definition(job_id).params.is_endpoint
+        ]
+        for job_id in endpoints:
+            jobs.ask_cancel(job_id)
+        return endpoints
+
+    def _unfinished(self, user: UserRecord) -> list[int]:
+        return [
+            job.id for job in self._db.jobs.unfinished() if job.owner_id == user.id and job.parent is None
+        ]
 
     def _view(self, user: UserRecord) -> User:
         month = self._db.users.month(user)

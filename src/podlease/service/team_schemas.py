@@ -66,6 +66,12 @@ class IssuedToken(BaseModel):
     token: str = Field(repr=False)
 
 
+class RotatedToken(IssuedToken):
+    """The token that replaces a user's old one."""
+
+    cancelled: list[int] = Field(description="Their endpoints, whose keys the old token could read")
+
+
 class RemovedUser(BaseModel):
     """What became of the unfinished jobs of a user who was removed."""
 

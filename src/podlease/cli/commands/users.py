@@ -84,9 +84,11 @@ def set_(
 
 @app.command()
 def rotate(name: Name, as_json: AsJson = False) -> None:
-    """Replace a user's token, and end their logins."""
+    """Replace a user's token, and end their logins and endpoints."""
     name = _checked(name)
     issued = _with_team(lambda team: team.rotate(name))
+    if issued.cancelled and not as_json:
+        say(_being_cancelled(issued.cancelled))
     _show_token(issued, f"The old token of {name} and its logins have ended.", as_json)
 
 
@@ -102,7 +104,7 @@ def remove(name: Name, as_json: AsJson = False) -> None:
         return
     print(f"Removed {removed.name}. Administrators still see their jobs and costs.")
     if removed.cancelled:
-        print(f"Their endpoints are being cancelled: {some_of(list(map(str, removed.cancelled)), 20)}.")
+        print(_being_cancelled(removed.cancelled))
     if removed.under_way:
         ids = some_of(list(map(str, removed.under_way)), 20)
         print(f"These jobs of theirs go on, within their caps: {ids}. `podlease cancel ID` ends one.")
@@ -146,6 +148,13 @@ def _settings(monthly_budget: str | None, max_pods: str | None, admin: bool | No
         fault = error.errors()[0]
         option, why = str(fault["loc"][0]).replace("_", "-"), fault["msg"].removeprefix("Value error, ")
         raise InputError(f"--{option}: {why}. For no limit, give `none`.") from None
+
+
+def _being_cancelled(endpoints: list[int]) -> str:
+    from podlease.shared.formatting import some_of
+
+    ids = some_of(list(map(str, endpoints)), 20)
+    return f"Their endpoints are being cancelled, as the old token could read the keys: {ids}."
 
 
 def _show_token(issued: "IssuedToken", what_happened: str, as_json: bool) -> None:

@@ -8,7 +8,15 @@ from podlease.server.auth import stop_rechecking
 from podlease.server.http.problems import documented
 from podlease.server.state import Jobs
 from podlease.service.team import NameTakenError, Team
-from podlease.service.team_schemas import IssuedToken, NewUser, RemovedUser, User, UserName, UserSettings
+from podlease.service.team_schemas import (
+    IssuedToken,
+    NewUser,
+    RemovedUser,
+    RotatedToken,
+    User,
+    UserName,
+    UserSettings,
+)
 
 router = APIRouter(prefix="/users", responses=documented(403))
 
@@ -44,8 +52,8 @@ async def change_a_user(name: UserName, settings: UserSettings, team: Users) -> 
 
 
 @router.post("/{name}/rotate", responses=documented(404, 422))
-async def rotate_a_token(name: UserName, team: Users) -> IssuedToken:
-    """Gives the user a new token. The old one ends, and with it its logins and open requests."""
+async def rotate_a_token(name: UserName, team: Users) -> RotatedToken:
+    """Gives the user a new token. The old one ends, and with it its logins, open requests and endpoints."""
     return await team.rotate(name)
 
 
