@@ -108,6 +108,15 @@ def test_prune_takes_only_the_users_own_jobs(api, ada, bob):
     assert ada.get("/api/jobs/1/artifacts/a.txt").content == b"a"
 
 
+def test_rm_names_only_the_users_own_jobs_that_need_the_files(api, ada):
+    api.complete(submit(ada)["id"], {"a.txt": b"a"})
+    for client in (api.http, ada):
+        submit(client, files=["job:1/a.txt"])
+    for client, named in ((ada, [3]), (api.http, [2, 3])):
+        (removal,) = client.delete("/api/jobs/1?dry_run=true").json()["jobs"]
+        assert (removal["needed_by"], removal["left_bytes"]) == (named, 1)
+
+
 def test_costs_and_billing_pods_are_each_users_own(api, ada, bob):
     now = api.db.now()
     for client, price, provider in ((ada, 3.0, "runpod"), (bob, 1.0, "other"), (api.http, 2.0, "runpod")):

@@ -84,10 +84,11 @@ async def _remove(
             shutil.rmtree(folder.root / top, ignore_errors=True)
         if not needs and not is_elsewhere:
             db.removals.mark_freed(job.id)
+    borrowers = sorted({job_id for job_id, _ in needs})
     return Removal(
         id=job.id,
         freed_bytes=freed,
         left_bytes=left,
-        needed_by=sorted({job_id for job_id, _ in needs}),
+        needed_by=[each for each in borrowers if context.only_owner in (None, db.jobs.get(each).owner_id)],
         note=_ELSEWHERE.format(job_id=job.id) if is_elsewhere else None,
     )

@@ -128,7 +128,7 @@ class Removal(BaseModel):
     id: int
     freed_bytes: int
     left_bytes: int = Field(description="What was left because other jobs need it")
-    needed_by: list[int] = Field(description="The ids of those jobs")
+    needed_by: list[int] = Field(description="The ids of those of them that the caller may see")
     note: str | None
 
 

@@ -56,8 +56,8 @@ def _report(cleanup: "Cleanup", as_json: bool) -> None:
     for job in cleanup.jobs:
         if job.note:
             say(job.note)
-        if job.needed_by:
-            others = some_of([f"job {each}" for each in job.needed_by])
+        if job.needed_by or job.left_bytes:
+            others = some_of([f"job {each}" for each in job.needed_by] or ["an administrator's job"])
             say(f"{size(job.left_bytes)} of job {job.id} is left for {others}. A later `prune` frees it.")
     if as_json:
         print_json(cleanup.model_dump(mode="json"))
