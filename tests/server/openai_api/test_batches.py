@@ -317,6 +317,22 @@ async def test_a_batch_is_held_to_what_is_left_of_its_users_budget(server):
     assert await job_count(server) == 2
 
 
+async def test_a_batch_takes_a_smaller_budget_if_others_start_while_it_is_planned(server, monkeypatch):
+    ann = server.user("ann", monthly_budget=4)
+    batches, runner = [await server.create(*ABC, client=ann) for _ in range(3)], server.state.runner
+    submit = runner.submit
+
+    async def after_the_others(*arguments):
+        monkeypatch.setattr(runner, "submit", submit)
+        await server.advancer.advance_all()
+        return await submit(*arguments)
+
+    monkeypatch.setattr(runner, "submit", after_the_others)
+    batches = [await server.advanced(batch) for batch in batches]
+    assert [batch.status for batch in batches] == ["in_progress"] * 3
+    assert [server.db.jobs.definition(batch.job_id).params.budget for batch in batches] == [0.5, 2, 1]
+
+
 async def test_servers_that_share_a_database_and_a_bucket_share_the_work(settings, bucket_env, tmp_path):
     bucket = {name: value for name, value in settings_for(bucket_env) if name.startswith("minio_")}
     shared = {**bucket, "database_url": shared_postgres().new_database(), "secret_key": "shared-by-both"}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from podlease.context import Context
 from podlease.db.batches import BatchRecord
+from podlease.db.user_budget import OverBudgetError
 from podlease.engines.openai_input import LineFault, check_file
 from podlease.errors import InputError, NotFoundError, PodleaseError, is_outage
 from podlease.jobs.file.load import JobFile, Places
@@ -47,7 +48,13 @@ async def start(context: Context, jobs: JobService, batch: BatchRecord, scratch:
                 plan = await _plan(context, jobs, batch, scratch)
             if _end_if_over(context, batch):
                 return
-            job_id = await jobs.submit(plan, {}, once)
+            try:
+                job_id = await jobs.submit(plan, {}, once)
+            except OverBudgetError:
+                has_own_budget = "budget" in (batch.request["metadata"] or {})
+                if has_own_budget or not _budget_that_fits(context, batch, plan):
+                    raise
+                return  # Another job took part of what was left, so the next step plans a smaller budget.
         except InputError as error:
             if is_outage(error):
                 raise
