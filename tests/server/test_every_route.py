@@ -39,6 +39,7 @@ ITS_OWNER = {
     "GET /api/jobs/{job_id}/events",
     "GET /api/jobs/{job_id}/history",
     "GET /api/jobs/{job_id}/logs",
+    "GET /api/jobs/{job_id}/logs/error",
     "GET /api/jobs/{job_id}/artifacts",
     "GET /api/jobs/{job_id}/artifacts.zip",
     "GET /api/jobs/{job_id}/artifacts/{path}",

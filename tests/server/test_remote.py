@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from podlease.cli import app
 from podlease.errors import MissingRoutingError
 from podlease.jobs.file.load import JobFile, load_job_file
 from podlease.settings import Settings
+from podlease.shared.messages import Result
 from podlease.testing.virtual_time import run_virtual
 from podlease.world import World
 
@@ -257,3 +259,22 @@ async def test_a_request_may_choose_among_the_servers_providers(settings, tmp_pa
             api.http.get("/api/offers", params={"provider": "ssh"}),
         ]
         assert [(each.status_code, "offers only" in each.text) for each in answers] == [(422, True)] * 2
+
+
+@pytest.mark.parametrize("through_a_server", [True, False])
+def test_the_commands_show_a_traceback_that_many_lines_have_buried(api, settings, through_a_server):
+    job_id = api.submit(run="true")
+    for text in ("Traceback (most recent call last):\n  load()\nKeyError: 'rate'\n", "harmless\n" * 2000):
+        api.db.events.add(job_id, "log", source="engine", text=text)
+    api.db.jobs.end(job_id, 0, Result("engine_failed", "It exited with code 3.\n  harmless", 3), [], None)
+    env = {"PODLEASE_URL": api.url, "PODLEASE_TOKEN": TOKEN}
+    env = env if through_a_server else {"PODLEASE_HOME": str(settings.home)}
+    ran = CliRunner().invoke(app, ["status", str(job_id)], env=env, catch_exceptions=False)
+    assert "    load()\n  KeyError: 'rate'\n" in ran.stdout
+    ran = subprocess.run(
+        [sys.executable, "-m", "podlease", "attach", str(job_id)],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 1 and "    load()\n  KeyError: 'rate'\n" in ran.stderr

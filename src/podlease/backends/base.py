@@ -67,6 +67,9 @@ class Backend(Reaper, Protocol):
     ) -> list[Event]:
         """The next page of events, which is empty when there are no more for now."""
 
+    async def log_error(self, job_id: int) -> list[str]:
+        """The lines of the error in a failed job's log. There are none if the job's message shows them."""
+
     async def cancel(self, job_id: int) -> None:
         """Cancel the job, and return once it has ended."""
 

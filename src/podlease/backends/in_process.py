@@ -108,6 +108,9 @@ class InProcessBackend:
     ) -> list[Event]:
         return self.service.events(job_id, after, kinds=kinds)
 
+    async def log_error(self, job_id: int) -> list[str]:
+        return self.service.log_error(job_id)
+
     async def cancel(self, job_id: int) -> None:
         await self.service.cancel(job_id)
 

@@ -206,6 +206,9 @@ class RemoteBackend:
     ) -> list[Event]:
         return await self._server.get(_EVENTS, f"/jobs/{job_id}/history", after=after, kind=list(kinds or ()))
 
+    async def log_error(self, job_id: int) -> list[str]:
+        return await self._server.get(TypeAdapter(list[str]), f"/jobs/{job_id}/logs/error")
+
     async def cancel(self, job_id: int) -> None:
         await self._server.call("POST", f"/jobs/{job_id}/cancel")
         await self._ended(job_id)

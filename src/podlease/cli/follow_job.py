@@ -77,7 +77,7 @@ async def follow_and_report(
     if job.engine == "endpoint":
         announcer.report(job, list(describe.status_lines(job)))
     else:
-        report(job, delivery.folder, as_json=as_json)
+        report(job, delivery.folder, await log_error_lines(backend, job), as_json=as_json)
     # It does not matter who drove a job that has ended.
     problems = delivery.problems if job.ended else superseded
     for problem in problems:
@@ -91,10 +91,19 @@ async def follow_and_report(
     return FAILED if job.status == "failed" else 0
 
 
-def report(job: Job, folder: Path | None, *, as_json: bool) -> None:
+async def log_error_lines(backend: Backend, job: Job) -> list[str]:
+    """Lines that show the error in a failed job's log, where it lies before those of the job's message."""
+    if job.status == "failed":
+        with contextlib.suppress(PodleaseError):  # A server of release 0.1.0 can't be asked for it.
+            if lines := await backend.log_error(job.id):
+                return ["The last error in its log:", *(f"  {line[:500]}" for line in lines)]
+    return []
+
+
+def report(job: Job, folder: Path | None, log_error: list[str], *, as_json: bool) -> None:
     """Print how the job ended, where its artifacts are, and what to do next."""
     if job.status == "failed" and job.message:
-        say(job.message)
+        say("\n".join([job.message, *log_error]))
     if as_json:
         return print_json(job.model_dump(mode="json"))
     if job.roster:

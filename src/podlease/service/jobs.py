@@ -46,6 +46,7 @@ from podlease.service.access import (
     visible_job,
 )
 from podlease.service.endpoints import Endpoints
+from podlease.service.job_log import unshown_error
 from podlease.service.reports import Reports
 from podlease.service.runner import Idempotency, JobRunner
 from podlease.service.schemas import Cleanup, ReapReport
@@ -240,6 +241,11 @@ class JobService:
         self, job_id: int, after: int, *, kinds: Collection[str] | None = None, limit: int = 200
     ) -> list[Event]:
         return self._db.events.after(self._visible(job_id).id, after, kinds=kinds, limit=limit)
+
+    def log_error(self, job_id: int) -> list[str]:
+        """The lines of the error in a failed job's log. There are none if the job's message shows them."""
+        error = unshown_error(self.reports, self.reports.job_summary(job_id))
+        return [] if error is None else error.lines
 
     def set_out_dir(self, job_id: int, folder: Path) -> None:
         """Remember where on this machine the job's artifacts go."""

@@ -7,9 +7,9 @@ import pytest
 from sqlalchemy import event
 from support.stored_jobs import MIDNIGHT, add_events, add_job, add_pod, log
 
-from podlease.server.dashboard import log as log_module
-from podlease.server.dashboard.log import JobLog
+from podlease.service import job_log as log_module
 from podlease.service.access import ADMINISTRATOR
+from podlease.service.job_log import JobLog
 from podlease.service.reports import Reports
 
 TRACEBACK = [

@@ -77,12 +77,16 @@ def _pod_states(job: "Job") -> str:
 
 def status(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job: its state, its pods and swaps, its cost and its artifacts."""
+    from podlease.cli.follow_job import log_error_lines
 
-    async def work(backend: "Backend") -> "Job":
+    async def work(backend: "Backend") -> None:
         await _refresh(backend, job_id)
-        return await backend.job(job_id)
+        _print_job(job := await backend.job(job_id), as_json)
+        if not as_json:
+            for line in await log_error_lines(backend, job):
+                print(printable(line))
 
-    _print_job(with_backend(work), as_json)
+    with_backend(work)
 
 
 def logs(

@@ -90,6 +90,12 @@ async def read_the_log(
     return await log_response(state, service, job_id, source, follow=follow)
 
 
+@router.get("/logs/error")
+def find_the_logs_error(job_id: JobId, service: Jobs) -> list[str]:
+    """The lines of a failed program's last traceback or error. Empty if the job's `message` has them."""
+    return service.log_error(job_id)
+
+
 async def log_response(
     state: ServerState,
     service: JobService,

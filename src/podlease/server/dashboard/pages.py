@@ -8,12 +8,12 @@ from typing import Any
 from podlease.jobs.views import Job, Pod
 from podlease.server.dashboard.billing import Billing
 from podlease.server.dashboard.hardware import Comparison, compare
-from podlease.server.dashboard.log import MOST_COUNTED_LINES, JobLog, LogPage, Row
 from podlease.server.http.cache import AdaptiveCache
 from podlease.service.access import Principal
+from podlease.service.job_log import MOST_COUNTED_LINES, JobLog, LogPage, Row, unshown_error
 from podlease.service.jobs import JobService
 from podlease.service.reports import Costs, Reports, Stretch, UnreleasedPod, by_phase
-from podlease.shared.reasons import SWAP_REASONS, Reason
+from podlease.shared.reasons import SWAP_REASONS
 
 JOBS_A_PAGE = 25
 ARTIFACTS_A_PAGE = 50
@@ -25,8 +25,6 @@ FILTERS = {
     "failed": ("failed",),
     "cancelled": ("cancelled",),
 }
-# For a job that failed with one of these reasons, this source of its log may tell why.
-_ERROR_SOURCES: dict[str | None, str] = {Reason.ENGINE_FAILED: "engine", Reason.SETUP_FAILED: "setup"}
 _KEPT_ERRORS = 256
 
 
@@ -122,7 +120,7 @@ class Pages:
             "work_is_over": reports.work_is_over(job_id),
             "estimate": reports.estimate(job),
             "member_counts": Counter(member.status for member in job.roster),
-            "error": self._error(job, log),
+            "error": self._error(reports, job),
             "pods": pods,
             "began": min((each.start for each in stretches), default=0),
             "ended": max((each.end for each in stretches), default=0),
@@ -137,16 +135,14 @@ class Pages:
             "artifacts_a_page": ARTIFACTS_A_PAGE,
         }
 
-    def _error(self, job: Job, log: JobLog) -> Row | None:
-        """The error in a failed job's log, unless the job's own message shows all of it."""
-        if job.reason not in _ERROR_SOURCES or job.members:
+    def _error(self, reports: Reports, job: Job) -> Row | None:
+        if job.reason is None:
             return None
         errors = self._errors  # Other threads use it too, so it is replaced and never emptied.
         if job.id not in errors:
-            errors[job.id] = log.last_error(_ERROR_SOURCES[job.reason])
+            errors[job.id] = unshown_error(reports, job)
             self._errors = errors if len(errors) < _KEPT_ERRORS else {}
-        error = errors[job.id]
-        return None if error is None or all(line in (job.message or "") for line in error.lines) else error
+        return errors[job.id]
 
 
 def _billing(reports: Reports) -> Billing:

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import jinja2
 from fastapi import Response
 
-from podlease.server.dashboard.log import as_on_a_terminal
+from podlease.service.job_log import as_on_a_terminal
 from podlease.shared import formatting
 from podlease.shared.messages import VERSION
 

@@ -1,4 +1,4 @@
-"""A job's log as its page shows it: in pages, searched for a text, and searched for its error."""
+"""A job's log as a person reads it: in pages, searched for a text, and searched for its error."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from podlease.jobs.log_text import strip_escapes
-from podlease.jobs.views import Event
+from podlease.jobs.views import Event, Job
 from podlease.service.reports import Reports
+from podlease.shared.reasons import Reason
 
 _PAGE_ROWS, _PAGE_CHARS = 300, 32_000
 _MATCHES_A_PAGE = 100
@@ -21,6 +22,8 @@ _EVENT_OVERHEAD = 500
 
 # Nested progress bars move the cursor up and down again, which leaves it on the line that it was on.
 _UP_AND_DOWN = re.compile(r"(?:\x1b\[A){1,9}\n{1,9}")
+# For a job that failed with one of these reasons, this source of its log may tell why.
+_ERROR_SOURCES: dict[str | None, str] = {Reason.ENGINE_FAILED: "engine", Reason.SETUP_FAILED: "setup"}
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\):")
 _ERROR = re.compile(
     r"(?:Error|Exception|\b(?:error|fatal|panic)):|\b(?:ERROR|FATAL|CRITICAL|Killed)\b"
@@ -134,6 +137,14 @@ class JobLog:
 
     def _from(self, number: int) -> Iterator[Event]:
         return self._reports.log_events(self._job_id, number - 1, backwards=False)
+
+
+def unshown_error(reports: Reports, job: Job) -> Row | None:
+    """The error in a failed job's log, unless the job's own message shows all of it."""
+    if job.reason not in _ERROR_SOURCES or job.members:
+        return None
+    error = JobLog(reports, job.id).last_error(_ERROR_SOURCES[job.reason])
+    return None if error is None or all(line in (job.message or "") for line in error.lines) else error
 
 
 def _fill_page(events: Iterator[Event]) -> tuple[list[Event], Event | None]:
