@@ -51,10 +51,11 @@ class Deliveries:
         deadline = machine.disk.standing.deadline - machine.quirks.skew
         end = min([deadline, *(since for since, _ in self._disturbances if since > start)])
         seconds = end - start - START_SECONDS
-        for path, content in sorted(outputs.items(), key=lambda item: len(item[1])):
-            if self._rig.link is not None:
-                seconds -= len(content) / self._rig.link.speed / (1 - WASTE)
-            if seconds > 0:
+        link, sizes = self._rig.link, [len(content) for content in outputs.values()]
+        for path, content in outputs.items():
+            # Files of one size may come in any order.
+            carried = sum(size for size in sizes if size <= len(content))
+            if seconds > (carried / link.speed / (1 - WASTE) if link else 0):
                 yield path
 
     def _uploaded(self, machine, outputs, job):

@@ -243,6 +243,8 @@ class Network:
         rig.reached(moment, process)
         sent_at, failed, status = rig.now(), False, None
         doomed = target if moment == "delete" else None
+        if moment in ("pods", "delete"):
+            rig.witness.unanswered[request] = sent_at
         try:
             response = await self._carry(request, doomed)
             status = response.status_code
@@ -252,6 +254,7 @@ class Network:
             failed = True
             raise
         finally:
+            rig.witness.unanswered.pop(request, None)
             if moment in ("pods", "delete") and (failed or rig.now() > sent_at + 1) and not process.dead:
                 rig.witness.hindered(sent_at)
             if (

@@ -38,6 +38,7 @@ class Witness:
         self.violations, self.exceptions, self.trace = [], set(), []
         self.foreign, self.deliveries = [], Deliveries(rig)
         self._hindered, self._took_at = [], {}
+        self.unanswered = {}  # when each listing or delete that is still in flight was sent
         self._finished, self._safe_round = {}, Counter()
         self._drivers, self._not_theirs = defaultdict(list), defaultdict(set)
         self._overstayed = {}
@@ -127,7 +128,9 @@ class Witness:
             self.broken("no crash", f"{process.name} raised {error!r}")
         if process.name.startswith("driver") and self._drivers[job_id][-1:] == [process]:
             unclosed = [lease for lease in rig.db.leases.of_job(job_id) if lease.state != "closed"]
-            if unclosed and not any(end >= rig.now() - RECOVERY_SECONDS for _, end in self._hindered):
+            hangs = any(rig.now() > sent_at + 1 for sent_at in self.unanswered.values())
+            hindered = hangs or any(end >= rig.now() - RECOVERY_SECONDS for _, end in self._hindered)
+            if unclosed and not hindered:
                 self.broken("released", "the driver left a lease open, though nothing hindered it")
         self.check_records()
 
