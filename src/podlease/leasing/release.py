@@ -79,10 +79,15 @@ async def release(provider: Provider, lease: Lease, ledger: Ledger, reason: str)
         if tries == _QUIET_TRIES:
             ledger.note(f"Not yet confirmed that {lease.describe()} is gone. Still checking.")
         if waited >= PATIENCE_SECONDS:
-            raise ReleaseUnconfirmedError(
-                f"Could not confirm that {lease.describe()} is gone: {problem}. It may still be billing "
-                f"${lease.price_per_hour:.2f} an hour. Run `podlease reap --provider {provider.name}`, "
+            reap = f"`podlease reap --provider {provider.name}`"
+            advice = (
+                f"It may still be billing ${lease.price_per_hour:.2f} an hour. Run {reap}, "
                 "or delete it in the provider's console."
+                if provider.capabilities.runs_image
+                else f"It may still be running. Run {reap}."
+            )
+            raise ReleaseUnconfirmedError(
+                f"Could not confirm that {lease.describe()} is gone: {problem.rstrip('.')}. {advice}"
             )
         await asyncio.sleep(pause)
         if not searching:
