@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import openai
 import pytest
 from support.formats import FORMATS, ROWS, SECRET_KEY, SECRETS, renting
 from support.server import Server
@@ -44,7 +45,9 @@ def lines(path):
 
 def test_the_commands_report_what_they_did_then(cli, release):
     for words, then in json.loads((release / "reported.json").read_text()).items():
-        assert as_far_as(then, cli(*words.split(), "--json").json) == then, words
+        # A cost report is of the last 30 days unless it is told otherwise.
+        days = ("--since", then["since"], "--until", then["until"]) if words.startswith("costs") else ()
+        assert as_far_as(then, cli(*words.split(), *days, "--json").json) == then, words
     cli("fetch", 1, "--out", "out")
     assert (cli.folder / "out" / "a.txt").read_text() == "hello\n"
 
@@ -74,10 +77,16 @@ def test_both_engines_resume_from_their_checkpoints(cli, runpod):
     assert batch["usage"]["calls"] == ROWS - 50
 
 
-def test_a_servers_waiting_job_runs_with_its_secret(cli, runpod, tmp_path):
+def test_a_server_runs_its_waiting_job_with_its_secret_and_knows_its_users(cli, release, runpod, tmp_path):
     with Server(tmp_path / "server", cli.env | {"PODLEASE_SECRET_KEY": SECRET_KEY}) as server:
         assert server.ended(4)["status"] == "completed"
         assert server.http.get("/api/jobs/4/artifacts/said.txt").text == f"{SECRETS['PASSWORD']}\n"
+        if release.name == "0.1.0":  # It had no users.
+            return
+        user = json.loads((cli.folder / "user.json").read_text())
+        with openai.OpenAI(base_url=f"{server.url}/v1", api_key=user["token"]) as client:
+            answer = client.files.content(client.batches.retrieve(user["batch"]).output_file_id).json()
+        assert answer["response"]["body"]["choices"][0]["message"]["content"] == "echo: hello"
 
 
 def test_the_recordings_name_no_machine():

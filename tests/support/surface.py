@@ -417,6 +417,10 @@ def _print_everything(cli, runpod, bucket):
     yield from together("plan: job.yaml", "offers", "tiers set: large max_rounds=9")
     yield from together(f"weights push: {TINY}", "tiers delete: medium", env=bucket)
     yield from together("weights list", env=bucket)
+    yield from together("users add: ada --monthly-budget 5", f"endpoint: {TINY} --idle 1s --detach")
+    yield from together("users", "users list", "users set: ada --max-pods 2", "users rotate: ada")
+    yield from together("users remove: ada", "prune: --older-than 1s --dry-run", "cancel: 3")
+    yield from together("rm: 1")
 
 
 def output_surface():

@@ -233,4 +233,4 @@ def test_with_a_server_set_the_costs_are_the_servers(front, command, monkeypatch
 
     assert [(row["key"], row["total_usd"]) for row in report["rows"]] == [("NVIDIA L40S", 24)]
     with pytest.raises(InputError, match="is after the last"):
-        command("--since", "2027-01-01")
+        command("--since", "2999-01-01")
