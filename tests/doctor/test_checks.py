@@ -242,8 +242,10 @@ def test_services_that_never_answer_are_given_up_on(podlease, silent, monkeypatc
     url = f"http://{silent}"
     env = {"RUNPOD_API_KEY": "k", "RUNPOD_API_URL": url, "PODLEASE_URL": url, "PODLEASE_TOKEN": "t"}
     env |= {"HF_ENDPOINT": url, "TEMPORAL_ADDRESS": silent, "MINIO_ENDPOINT": url, "MINIO_BUCKET": "b"}
+    env |= {"VAST_API_KEY": "k", "VAST_URL": url}
+    env |= {"PODLEASE_SSH_HOSTS": silent, "PODLEASE_SSH_COMMAND": "sh -c 'exec cat'"}
     ran = podlease(*DOCTOR, env=env | {"MINIO_ACCESS_KEY": "a", "MINIO_SECRET_KEY": "s"}, code=1)
-    for name in ("runpod", "ssh", "bucket", "temporal", "server", "hub"):
+    for name in ("runpod", "vast", "ssh", "bucket", "temporal", "server", "hub"):
         assert ran.of(name).startswith("failed: No answer in 1 s"), name
 
 
