@@ -7,6 +7,7 @@ from support.emulator import in_virtual_time
 from support.simulation.pods import Engine, Quirks
 from support.simulation.rig import Rig
 
+from podlease.leasing.lease import Lease
 from podlease.lifecycle.monitor.slow_download import DownloadTerms, slow_download
 from podlease.lifecycle.monitor.watchdogs import PodActivity
 from podlease.parsing.units import megabits_a_second
@@ -41,6 +42,13 @@ def downloading(mbps, total, seconds=60, *, already=0, pause=0):
 )
 def test_a_host_is_left_only_where_that_pays_or_it_is_under_the_floor(activity, terms, leaves):
     assert (slow_download(activity, terms) is not None) == leaves
+
+
+@pytest.mark.parametrize(("traffic_usd", "leaves"), [(0.1, True), (1.6, False)])
+def test_a_host_is_not_left_to_save_less_than_the_traffic_would_cost_again(traffic_usd, leaves):
+    lease = Lease("id", "token", "vast", "", None, None, 0.5, {}, 0, 9999, traffic_usd=traffic_usd)
+    terms = DownloadTerms.of(lease, SimpleNamespace(network_mbps=None))
+    assert (slow_download(downloading(50, 60 * GB), terms) is not None) == leaves
 
 
 @pytest.mark.parametrize(("mbps", "job"), [(100, {}), (450, {"network": "500Mbps"})])

@@ -27,17 +27,20 @@ _BYTES_IN_A_MEGABIT = 125_000
 
 @dataclass(frozen=True)
 class DownloadTerms:
-    """What a download is judged by: the pod's price, the time of another start, and the job's `network`."""
+    """What a download is judged by: the pod's price, what another start takes, and the job's `network`."""
 
     price_per_hour: float
     start_seconds: float
     floor_mbps: float | None = None
+    traffic_usd: float = 0.0
 
     @classmethod
     def of(cls, lease: Lease, params: SimParams) -> Self:
         """Another pod is taken to cost what this one does, and to take as long to start."""
         took = (lease.ready_at or lease.asked_at) - lease.asked_at
-        return cls(lease.price_per_hour, max(took, LEAST_START_SECONDS), params.network_mbps)
+        return cls(
+            lease.price_per_hour, max(took, LEAST_START_SECONDS), params.network_mbps, lease.traffic_usd
+        )
 
 
 def slow_download(activity: PodActivity, terms: DownloadTerms) -> Result | None:
@@ -55,6 +58,7 @@ def slow_download(activity: PodActivity, terms: DownloadTerms) -> Result | None:
     other_speed = max(USUAL_MBPS, terms.floor_mbps or 0) * _BYTES_IN_A_MEGABIT
     leaving = terms.start_seconds + last.total / other_speed
     usd_staying, usd_leaving = (seconds * terms.price_per_hour / 3600 for seconds in (staying, leaving))
+    usd_leaving += terms.traffic_usd
     if usd_staying < max(usd_leaving * _MARGIN, usd_leaving + _LEAST_SAVING_USD):
         return None
     message = (
