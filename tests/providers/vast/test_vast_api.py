@@ -108,6 +108,20 @@ async def test_many_pods_are_made_listed_and_destroyed_within_the_least_gaps():
 
 
 @in_virtual_time
+async def test_jobs_that_start_together_do_their_waiting_before_they_are_given_room():
+    async with virtual_vast(machines=MANY) as (emulator, provider):
+
+        async def seconds_of_create(number, offer):
+            await provider.room_to_create()
+            began = emulator.world.now()
+            await asyncio.create_task(provider.create(offer, pod_request(number)))
+            return emulator.world.now() - began
+
+        offers = await provider.offers_for(demand(), ())
+        assert max(await asyncio.gather(*(seconds_of_create(*each) for each in enumerate(offers)))) < 1
+
+
+@in_virtual_time
 async def test_a_destroy_that_meets_another_processs_429_is_sent_again():
     async with virtual_vast() as (emulator, provider):
         first, second = await rent(provider, 1), await rent(provider, 2)

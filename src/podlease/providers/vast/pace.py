@@ -4,6 +4,9 @@ import asyncio
 
 from podlease.world import monotonic
 
+# A caller that has been told that the way is free takes its turn within this time, if it takes it at all.
+_HANDOVER_SECONDS = 0.01
+
 
 class Pace:
     """Lets one call through every `gap` seconds, in the order of arrival, after a first `burst`."""
@@ -11,11 +14,12 @@ class Pace:
     def __init__(self, gap: float, burst: int = 1) -> None:
         self._gap, self._head_start = gap, (burst - 1) * gap
         self._rested_at = float("-inf")
-        self._queue = asyncio.Lock()
+        self._queue, self._waiting = asyncio.Lock(), asyncio.Lock()
 
     async def until_free(self) -> None:
-        """Wait until a call could be sent, without using its turn."""
-        async with self._queue:
+        """Wait until a call could be sent, without using its turn. Callers are let through one by one."""
+        async with self._waiting:
+            await asyncio.sleep(_HANDOVER_SECONDS)
             await self._rest()
 
     async def take_turn(self) -> None:
