@@ -97,6 +97,16 @@ async def test_a_key_that_two_factor_login_locks_out_is_found_before_a_create():
 
 
 @in_virtual_time
+async def test_a_key_that_is_locked_out_later_in_a_servers_life_rents_nothing_more():
+    async with virtual_vast() as (emulator, provider):
+        await provider.room_to_create()
+        await asyncio.sleep(86_400)
+        emulator.traps.two_factor = True
+        with pytest.raises(InputError, match="vastai tfa login"):
+            await provider.room_to_create()
+
+
+@in_virtual_time
 async def test_many_pods_are_made_listed_and_destroyed_within_the_least_gaps():
     async with virtual_vast(machines=MANY, traps=Traps(page_size=3)) as (emulator, provider):
         offers = await provider.offers_for(demand(), ())

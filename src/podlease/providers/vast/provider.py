@@ -33,6 +33,8 @@ from podlease.world import World
 
 LISTING_SECONDS = 2.0
 MAX_ENV_BYTES = 32_000
+# A key that has listed the instances is trusted to rent for this long.
+_KEY_TRUSTED_SECONDS = 60.0
 
 _REAL_API = "https://console.vast.ai"
 _INSTANCE = "{api}/api/v0/instances/{id}/"
@@ -74,8 +76,9 @@ class VastProvider(GPUProvider):
             success_field="success",
             api_url=self.api_url,
         )
-        # What each instance's host last said of it. It is None until the key has listed the instances.
-        self._status_messages: dict[str, str] | None = None
+        # What each instance's host last said of it.
+        self._status_messages: dict[str, str] = {}
+        self._listed_at = float("-inf")
 
     @classmethod
     def from_settings(cls, settings: Settings, world: World | None) -> Self:
@@ -100,7 +103,7 @@ class VastProvider(GPUProvider):
 
     async def room_to_create(self) -> None:
         # A key that two-factor login has locked out can still search, but could not destroy what it rented.
-        if self._status_messages is None:
+        if self.world.now() - self._listed_at > _KEY_TRUSTED_SECONDS:
             await self.listing.fresh()
         await self._api.paces["create"].until_free()
 
@@ -132,6 +135,7 @@ class VastProvider(GPUProvider):
         rows = await self._api.instances()
         pods = [read_instance(row, self.name) for row in rows]
         self._status_messages = {str(row["id"]): text(row, "status_msg") for row in rows}
+        self._listed_at = self.world.now()
         return pods
 
     async def delete(self, instance_id: str) -> bool:
@@ -151,7 +155,7 @@ class VastProvider(GPUProvider):
             lines = await self.system_log(instance_id)
         except NetworkError:
             lines = []
-        if (said := (self._status_messages or {}).get(instance_id)) and said not in lines:
+        if (said := self._status_messages.get(instance_id)) and said not in lines:
             lines.append(said)
         return StartReport(lines, pull_marks(lines), _ENDLESS_STARTS if any(map(blames_image, lines)) else 0)
 
