@@ -19,11 +19,12 @@ from podlease.leasing.lease import Lease
 from podlease.leasing.provider import Capabilities, Channel
 from podlease.market.demand import Demand
 from podlease.market.offer import Offer
-from podlease.providers.base import GPUProvider, ProviderSettings
+from podlease.providers.base import GPUProvider
 from podlease.providers.docker_log import blames_image, pull_marks
 from podlease.providers.vast.api import VastApi
 from podlease.providers.vast.catalog import Catalog
 from podlease.providers.vast.instances import country_of, label_for, read_instance, text
+from podlease.providers.vast.key import REAL_API, VastSettings
 from podlease.providers.vast.offers import LEAST_DISK_GB, ask_and_bid
 from podlease.providers.vast.tls import PinnedChannels, identity
 from podlease.settings import Settings, load_settings
@@ -36,7 +37,6 @@ MAX_ENV_BYTES = 32_000
 # A key that has listed the instances is trusted to rent for this long.
 _KEY_TRUSTED_SECONDS = 60.0
 
-_REAL_API = "https://console.vast.ai"
 _INSTANCE = "{api}/api/v0/instances/{id}/"
 _RESERVED = ("CONTAINER_API_KEY", "CONTAINER_ID")
 # Vast does not count a container's starts. One that its image can't run is reported as this many, a loop.
@@ -48,13 +48,13 @@ class VastProvider(GPUProvider):
 
     name = "vast"
     title = "Vast.ai"
-    variables = ProviderSettings("VAST_API_KEY", "VAST_URL")
+    variables = VastSettings("VAST_API_KEY", "VAST_URL")
 
     def __init__(
         self, api_key: str | None = None, settings: Settings | None = None, *, world: World | None = None
     ) -> None:
         settings = settings or load_settings()
-        key = (settings.vast_api_key or "" if api_key is None else api_key).strip()
+        key = (self.variables.read_key(settings) or "" if api_key is None else api_key).strip()
         if not key:
             raise InputError(
                 "Renting from Vast.ai needs an API key. Make one in Vast's console, under Keys, "
@@ -84,10 +84,15 @@ class VastProvider(GPUProvider):
     def from_settings(cls, settings: Settings, world: World | None) -> Self:
         return cls(settings=settings, world=world)
 
+    @classmethod
+    def is_configured(cls, settings: Settings) -> bool:
+        """A key that Vast's client has saved does not say that podlease is to use the account."""
+        return bool(settings.vast_api_key)
+
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(
-            pods_are_remote=self.api_url.startswith(_REAL_API),
+            pods_are_remote=self.api_url.startswith(REAL_API),
             listing_seconds=LISTING_SECONDS,
             bills_stopped_pods=True,
             reports_charges=True,
