@@ -40,12 +40,16 @@ class Context:
         return self.providers[name]
 
     def providers_named(self, names: str | None = None) -> dict[str, GPUProvider]:
-        """The providers in a list with commas, or else in the settings' list."""
-        return {name: self.provider(name) for name in provider_names(names or self.settings.provider)}
+        """The providers for new jobs: those in a list with commas, or else in the settings' list."""
+        providers = {name: self.provider(name) for name in provider_names(names or self.settings.provider)}
+        for provider in providers.values():
+            provider.check_settings()
+        return providers
 
     def providers_of(self, job: JobRecord) -> dict[str, GPUProvider]:
         """The providers that a job may rent from."""
-        return self.providers_named(self.db.jobs.definition(job.id).providers or job.provider)
+        names = self.db.jobs.definition(job.id).providers or job.provider
+        return {name: self.provider(name) for name in provider_names(names)}
 
 
 @contextlib.asynccontextmanager

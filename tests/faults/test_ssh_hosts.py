@@ -2,12 +2,14 @@
 
 import asyncio
 
+import pytest
 from support.simulation.pods import Engine
 from support.simulation.rig import Rig
 from support.simulation.scenario import JOB, Incident, Scenario, play
 
 from podlease.errors import NetworkError
 from podlease.providers.ssh.host import Host
+from podlease.service.reaping import reap
 from podlease.testing.virtual_time import run_virtual
 
 
@@ -31,7 +33,8 @@ def test_the_pod_of_a_create_whose_answer_was_lost_is_found_and_used():
     assert (outcome.violations, outcome.job.status, len(outcome.machines)) == ([], "completed", 1)
 
 
-def test_a_silent_host_keeps_its_lease_open_until_it_leaves_the_settings_and_holds_up_no_other():
+@pytest.mark.parametrize("hosts_left", ["box2", None])
+def test_a_silent_host_keeps_its_lease_open_until_it_leaves_the_settings_and_holds_up_no_other(hosts_left):
     async def main():
         async with Rig(Engine(2, 1.5), providers="ssh") as rig:
 
@@ -41,8 +44,15 @@ def test_a_silent_host_keeps_its_lease_open_until_it_leaves_the_settings_and_hol
                 driver.kill()
                 return rig.emulator.pods[-1]
 
-            async def states_after_a_sweep():
-                await (sweep := rig.sweep()).ended()
+            async def states_after_a_sweep(hosts="box1,box2"):
+                async def reap_with_hosts(context):
+                    named = context.provider("ssh")
+                    context.settings = context.settings.model_copy(update={"ssh_hosts": hosts})
+                    context.providers.clear()
+                    context.provider("ssh").http = named.http
+                    await reap(context, None, dry_run=False)
+
+                await (sweep := rig.start("reaper", reap_with_hosts)).ended()
                 return sweep.error, [rig.db.leases.of_job(job_id)[0].state for job_id in (1, 2)]
 
             silent, reachable = await abandoned_job(), await abandoned_job()
@@ -58,7 +68,7 @@ def test_a_silent_host_keeps_its_lease_open_until_it_leaves_the_settings_and_hol
             assert isinstance(error, NetworkError) and "box1 can't be reached" in str(error)
             assert states == ["open", "closed"] and reachable.deleted_by == "pod"
 
-            rig.emulator.settings = rig.emulator.settings.model_copy(update={"ssh_hosts": "box2"})
-            assert await states_after_a_sweep() == (None, ["closed", "closed"])
+            assert await states_after_a_sweep(hosts_left) == (None, ["closed", "closed"])
+            assert rig.job(1).reason == "lease_expired"
 
     run_virtual(main)

@@ -95,6 +95,9 @@ class GPUProvider(ABC):
         """Whether the user has set the provider up."""
         return cls.variables.key is None or cls.variables.read_key(settings) is not None
 
+    def check_settings(self) -> None:  # noqa: B027
+        """Raise `InputError` if a setting is missing that new jobs need, and that ending the old ones does not."""
+
     @property
     def capabilities(self) -> Capabilities:
         return replace(Capabilities() if self.rents else THIS_MACHINE, listing_is_eventual=self.lags)

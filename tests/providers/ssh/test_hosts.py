@@ -18,6 +18,7 @@ from podlease.lifecycle.planning.planner import plan_job
 from podlease.market.demand import Demand
 from podlease.providers import GPUProviderConfig
 from podlease.providers.ssh.host_program import _kills_at_logout
+from podlease.settings import Settings
 
 # A pod that only writes down its cards costs far less than one with an agent.
 _IDLE = "import os, time; print(os.environ['CUDA_VISIBLE_DEVICES'], flush=True); time.sleep(600)"
@@ -171,3 +172,11 @@ def test_logind_is_read_with_its_drop_in_files(tmp_path):
     (tmp_path / "logind.conf.d").mkdir()
     (tmp_path / "logind.conf.d/strict.conf").write_text("[Login]\nKillUserProcesses = yes\n")
     assert _kills_at_logout(tmp_path)
+
+
+async def test_no_job_is_planned_without_hosts_even_if_another_provider_could_take_it(tmp_path):
+    async with open_context(Settings(home=tmp_path, provider="local,ssh")) as context:
+        with pytest.raises(InputError, match="needs PODLEASE_SSH_HOSTS"):
+            await plan_job(context, JobFile.of({"run": "true"}, "."), Inputs(None, 0, [], [], None), {})
+        with pytest.raises(InputError, match="needs PODLEASE_SSH_HOSTS"):
+            await check_hosts(context)

@@ -46,10 +46,6 @@ class SshProvider(GPUProvider):
     ) -> None:
         self._settings = settings = settings or load_settings()
         self._named = parse_hosts(settings.ssh_hosts or "")
-        if not self._named:
-            raise InputError(
-                "The ssh provider needs PODLEASE_SSH_HOSTS: the machines to run on, such as box1,me@box2:2222."
-            )
         super().__init__(world=world, pod_prefix=settings.pod_prefix)
         # Each lease names its host, so only the folder decides whether a pod can be seen.
         self.account = hashlib.sha256(settings.ssh_dir.encode()).hexdigest()[:16]
@@ -66,6 +62,12 @@ class SshProvider(GPUProvider):
     def is_configured(cls, settings: Settings) -> bool:
         return bool(parse_hosts(settings.ssh_hosts or ""))
 
+    def check_settings(self) -> None:
+        if not self._named:
+            raise InputError(
+                "The ssh provider needs PODLEASE_SSH_HOSTS: the machines to run on, such as box1,me@box2:2222."
+            )
+
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -79,6 +81,7 @@ class SshProvider(GPUProvider):
 
     async def inspect_hosts(self, seconds: float | None = None) -> dict[str, HostFacts | NetworkError]:
         """The facts of each host, or why it can't be used. `seconds` shortens the usual wait for them."""
+        self.check_settings()
 
         async def inspect(host: Host) -> HostFacts:
             try:
@@ -124,7 +127,8 @@ class SshProvider(GPUProvider):
         found = await self._on_each_host(self._pods_of)
         pods = [pod for each in found.values() if isinstance(each, list) for pod in each]
         if unknown := {host: each for host, each in found.items() if isinstance(each, NetworkError)}:
-            raise PartialListingError(" ".join(map(str, unknown.values())), pods, frozenset(unknown))
+            cure = "If a host is gone for good, take it out of PODLEASE_SSH_HOSTS."
+            raise PartialListingError(" ".join([*map(str, unknown.values()), cure]), pods, frozenset(unknown))
         return pods
 
     def listing_of(self, lease: Lease) -> SharedListing:
