@@ -4,6 +4,7 @@ import contextlib
 import re
 import shlex
 import termios
+from pathlib import Path
 
 import httpx
 import openai
@@ -57,6 +58,12 @@ def has_ended(process):
         return True
 
 
+def command_of(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
 def test_a_job_outlives_a_cut_connection_and_its_controller_and_leaves_nothing(cli, box):
     (cli.folder / "ask.py").write_text(PROGRAM)
     run = cli.start("run", cli.job(model=SMALL_MODEL, files=["ask.py"], run="python ask.py"))
@@ -71,9 +78,11 @@ def test_a_job_outlives_a_cut_connection_and_its_controller_and_leaves_nothing(c
     run.says("GET /ask.py")  # The job's log comes through a new tunnel.
 
     connections = psutil.Process(run.process.pid).children()
+    folders = re.findall(r"/tmp/podlease-ssh-\w+", " ".join(map(command_of, connections)))
     run.kill()
     forward.kill()
     assert connections and until(lambda: all(map(has_ended, connections)), what="each ssh to end by itself")
+    assert folders and not any(Path(folder).exists() for folder in folders)
     with contextlib.closing(Terminal(cli, "shell", "1")) as terminal:
         until(lambda: termios.tcgetattr(terminal.theirs) != terminal.modes or terminal.process.poll())
         terminal.type("echo in$((1 + 1)); read _; touch go\r")

@@ -9,7 +9,6 @@ import functools
 import importlib.util
 import io
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -42,6 +41,8 @@ _OPTIONS = (
     "LogLevel=ERROR",
 )
 _MAX_LINE_BYTES = 2**22
+# Removes a socket and its folder once its input closes, as it does even if the controller is killed.
+_REMOVER = ("/bin/sh", "-c", 'read -r _; command -p rm -f "$0"; command -p rmdir "${0%/*}"')
 
 _READY, _OLD_PYTHON = "podlease-ready", "podlease-old-python"
 # These are run by the user's shell, whichever it is, so they have no backslash, `!` or line break.
@@ -166,9 +167,17 @@ class SshTunnel(SshProcess):
         super().__init__(host)
         self._clients: dict[int, httpx.AsyncClient] = {}
         # TMPDIR may be longer than a socket's path can be.
-        folder = tempfile.mkdtemp(prefix="podlease-ssh-", dir="/tmp")
-        self._cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-        self.path = f"{folder}/socket"
+        self.path = tempfile.mkdtemp(prefix="podlease-ssh-", dir="/tmp") + "/socket"
+        quiet = subprocess.DEVNULL
+        self._cleanup.enter_context(
+            subprocess.Popen(
+                [*_REMOVER, self.path],
+                stdin=subprocess.PIPE,
+                stdout=quiet,
+                stderr=quiet,
+                start_new_session=True,
+            )
+        )
 
     @property
     def channel(self) -> Channel:
