@@ -7,7 +7,6 @@ import contextlib
 import os
 import pwd
 import shlex
-import shutil
 import socket
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.cli import until
+from support.compiler import build_library
 from support.gpu_driver import build_driver
 from support.models import shared_cache
 
@@ -162,11 +162,8 @@ class SshHost:
 
 
 def _root_env(folder):
-    if not (compiler := shutil.which("cc")):
-        pytest.skip("as root, the test's sshd needs a C compiler")
     library, source = folder / "as_root.so", Path(__file__).with_name("sshd_as_root.c")
-    flags = ["-shared", "-fPIC", f'-DEMPTY="{folder}/empty"']
-    subprocess.run([compiler, *flags, "-o", library, source, "-ldl"], check=True)
+    build_library(library, source, f'-DEMPTY="{folder}/empty"', "-ldl")
     return {"LD_PRELOAD": str(library)}
 
 
