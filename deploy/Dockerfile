@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t podlease .
-# This file has not been built by a Docker engine. docs/reference/service.md says what was checked in its place.
+# This file has not been built by a Docker engine.
 FROM python:3.12-slim AS build
 ENV UV_PROJECT_ENVIRONMENT=/opt/podlease UV_COMPILE_BYTECODE=1 UV_LINK_MODE=copy
 WORKDIR /build

@@ -1,5 +1,5 @@
 # The API, a worker, PostgreSQL, Temporal and MinIO on one machine. Settings go in deploy/.env.
-# This file has not been run by a Docker engine. docs/reference/service.md says what was checked in its place.
+# This file has not been run by a Docker engine.
 name: podlease
 
 x-image: &image
