@@ -29,15 +29,15 @@ LARGE = hashlib.shake_128(b"output").digest(300_000)
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.parent.name)
 def release(request, tmp_path):
     """A folder that holds the released package, for PYTHONPATH."""
-    folder = tmp_path / "release"
+    folder = tmp_path / request.param.parent.name
     with tarfile.open(request.param) as archive:
         for member in archive:
             (folder / member.name).parent.mkdir(parents=True, exist_ok=True)
             (folder / member.name).write_bytes(archive.extractfile(member).read())
     # The release's code may equal today's. To tell them apart, its boot and its agent each get one more line,
     # which makes a file when it runs on a pod.
-    for name in ("boot", "agent"):
-        path, witness = folder / f"podlease/pod/{name}.py", str(tmp_path / f"{name}-ran")
+    for name, module in (("boot", "boot"), ("agent", "agent" if folder.name == "0.1.0" else "__main__")):
+        path, witness = folder / f"podlease/pod/{module}.py", str(tmp_path / f"{name}-ran")
         line = f"if 'RUNPOD_POD_ID' in __import__('os').environ: open({witness!r}, 'a').close()\n"
         head, future, rest = path.read_text().rpartition("from __future__ import annotations\n")
         path.write_text(head + future + line + rest)
@@ -84,10 +84,11 @@ def test_a_running_job_is_finished_on_the_released_agent(release, cli, runpod, t
     attached = cli.start("attach", 1, "--out", "out", "--json")
     attached.says("the engine waits")
     assert cli("exec", 1, "--", "echo reached").out == "reached\n"
-    # That agent takes no input, so a command that is given some must not run and empty its file.
-    with (cli.folder / "given.txt").open() as given:
-        refused = cli.start("exec", 1, "--", f"cat > {tmp_path / 'emptied'}", stdin=given).result(2)
-    assert "runs podlease 0.1.0" in refused.err and not (tmp_path / "emptied").exists()
+    if release.name == "0.1.0":
+        # That agent takes no input, so a command that is given some must not run and empty its file.
+        with (cli.folder / "given.txt").open() as given:
+            refused = cli.start("exec", 1, "--", f"cat > {tmp_path / 'emptied'}", stdin=given).result(2)
+        assert "runs podlease 0.1.0" in refused.err and not (tmp_path / "emptied").exists()
     (cli.folder / "gate").touch()
     assert_finished_on_its_one_pod(attached, cli, runpod)
 

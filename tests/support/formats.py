@@ -28,7 +28,7 @@ FORMATS = Path(__file__).parents[1] / "formats"
 SECRET_KEY = "the-key-of-the-recorded-server"
 SECRETS = {"PASSWORD": "open sesame"}
 ROWS = 60
-SOLD_OUT = "NVIDIA B200"
+SOLD_OUT = "NVIDIA H100 PCIe"
 REPORTS = ("status 1", "status 2", "status 3", "status 5", "status 6", "logs 1", "costs --by job", "tiers")
 
 

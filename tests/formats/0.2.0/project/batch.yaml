@@ -1,0 +1,4 @@
+batch:
+  concurrency: 1
+  input: rows.csv
+model: acme/tiny
