@@ -35,7 +35,7 @@ def test_the_translated_task_runs_on_the_gpus_that_it_names(cli, runpod):
 
 def test_the_first_rental_answers_every_row_within_its_budget(cli, runpod, tmp_path):
     install_as_vllm(tmp_path / "image", text="Happy")
-    job = cli("run", EXAMPLES / "runpod.yaml", "--set", f"model={TINY}", "--out", "out", "--json").json
+    job = cli("run", EXAMPLES / "rented-gpu.yaml", "--set", f"model={TINY}", "--out", "out", "--json").json
     lines = (cli.folder / "out/results.jsonl").read_text().splitlines()
     assert [json.loads(line)["output"] for line in lines] == ["Happy"] * 4
     assert 0 < job["cost_usd"] < 1

@@ -1,4 +1,4 @@
-# A batch on a rented GPU: podlease run examples/runpod.yaml --provider runpod
+# A batch on a rented GPU: podlease run examples/rented-gpu.yaml --provider runpod
 name: first-rental
 model: Qwen/Qwen3-14B
 batch:
