@@ -15,16 +15,7 @@ def test_a_sweep_delivers_each_member_and_a_resume_runs_only_what_is_left(cli):
 
     first = cli("run", job, *options, "--out", "first", code=1)
     heading, *rows = first.out.splitlines()[:3]
-    assert heading.split() == [
-        "Member",
-        "Job",
-        "env.NOTE",
-        "env.X",
-        "Status",
-        "Cost",
-        "score",
-        "summary.status",
-    ]
+    assert heading.split() == ["Member", "Job", "env.X", "Status", "Cost", "score", "summary.status"]
     assert (rows[0].split()[-2], "failed (engine_failed)" in rows[1]) == ("1.5", True)
 
     starts.with_suffix(".mended").touch()

@@ -1,6 +1,7 @@
 """A group's members, and a job's parameters, in words and tables."""
 
 import csv
+from collections.abc import Sequence
 from pathlib import Path
 
 from podlease.cli.output import describe
@@ -20,7 +21,7 @@ def member_line(member: MemberSummary) -> str:
 def print_members(job: Job, folder: Path | None = None) -> None:
     """Print a row for each member. With the folder of a sweep's artifacts, it has their summaries' numbers."""
     names, numbers = _numbers(job, folder)
-    keys = list(dict.fromkeys(key for member in job.roster for key in member.parameters))
+    keys = _varied_keys(job.roster)
     rows = [
         (
             member.number,
@@ -33,6 +34,16 @@ def print_members(job: Job, folder: Path | None = None) -> None:
         for member in job.roster
     ]
     describe.print_table(("Member", "Job", *keys, "Status", "Cost", *names), rows)
+
+
+def _varied_keys(members: Sequence[MemberSummary]) -> list[str]:
+    """The parameters in which the members differ. Those that all share would only crowd the table."""
+    keys = dict.fromkeys(key for member in members for key in member.parameters)
+    return [
+        key
+        for key in keys
+        if any(member.parameters.get(key) != members[0].parameters.get(key) for member in members)
+    ]
 
 
 def _numbers(job: Job, folder: Path | None) -> tuple[list[str], dict[str, list[str]]]:
