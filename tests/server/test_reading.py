@@ -39,12 +39,18 @@ def frames(lines):
             fields = {}
 
 
+def is_refusal(answer):
+    if answer.url.path.startswith("/v1/"):  # These errors have OpenAI's shape.
+        return (answer.status_code, answer.json()["error"]["code"]) == (401, "invalid_api_key")
+    return is_problem(answer, 401)
+
+
 def test_every_route_of_the_api_needs_the_bearer_token(api):
     paths = api.http.get("/openapi.json").json()["paths"]
     routes = [(method, re.sub(r"{\w+}", "1", path)) for path in paths for method in paths[path]]
     wrong = ["Bearer", "Bearer no", f"Basic {TOKEN}", f"Bearer {TOKEN}x", "Bearer é".encode()]
     with httpx.Client(base_url=api.url, trust_env=False, verify=False) as stranger:
-        answered = [path for method, path in routes if not is_problem(stranger.request(method, path), 401)]
+        answered = [path for method, path in routes if not is_refusal(stranger.request(method, path))]
         assert answered == ["/healthz"]
         for headers in [*({"Authorization": each} for each in wrong), {"Cookie": f"token={TOKEN}"}]:
             answer = stranger.get("/api/jobs", params={"token": TOKEN}, headers=headers)

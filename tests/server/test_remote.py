@@ -137,7 +137,7 @@ def test_mistakes_in_the_settings_are_told_plainly(api, hub):
     ):
         with pytest.raises(InputError, match=said):
             client.jobs()
-    with pytest.raises(InputError, match="runs jobs on runpod, not local"):
+    with pytest.raises(InputError, match="offers only runpod, not local"):
         Client(api.url, TOKEN).submit({"run": "x"}, provider="local")
     with pytest.raises(NotFoundError, match="no job 1"):
         Client(f"{api.url}/", TOKEN).status(1)

@@ -18,7 +18,7 @@ from sqlalchemy import (
 
 from podlease.db.columns import Text
 
-HEAD = "0011"
+HEAD = "0012"
 
 metadata = MetaData()
 
