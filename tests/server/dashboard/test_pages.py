@@ -111,7 +111,8 @@ def test_the_pages_show_a_jobs_owner_and_where_an_endpoint_serves(front, words, 
 
     assert "chat serving running ada" in words("/") and "its-key" not in words("/")
     page = words("/jobs/1")
-    assert f"Base URL {front.url}/endpoints/1/v1 API key Show its-key" in page
+    assert f"Base URL {front.url}/endpoints/1/v1 API key In podlease status 1 --json" in page
+    assert "its-key" not in page
     assert "Ends 2026-03-10 12:15, if it is not called before" in page and "Owner ada" in page
 
 
