@@ -44,11 +44,21 @@ def test_the_public_names_are_these():
             "PodRequest",
             "ProviderSettings",
             "RunPodProvider",
+            "SshProvider",
+            "VastProvider",
             "get_provider",
         ),
     ]
     assert podlease.market.__all__ == ["ConstraintError", "evaluate"]
-    assert podlease.testing.__all__ == ["Emulator", "Faults", "Host", "ProviderContract", "serve"]
+    assert podlease.testing.__all__ == [
+        "Emulator",
+        "Faults",
+        "Host",
+        "ProviderContract",
+        "VastEmulator",
+        "serve",
+        "serve_vast",
+    ]
     assert set(dir(podlease)) == {*podlease.__all__, "market", "providers"}
 
 

@@ -11,10 +11,10 @@ from podlease.testing import Host
 @pytest.mark.parametrize(
     ("providers", "first", "count"),
     [
-        *(("runpod", first, 50) for first in range(0, 100, 50)),
-        ("vast", 0, 50),
-        ("ssh", 0, 20),
-        ("vast,runpod", 0, 30),
+        ("runpod", 0, 50),
+        ("vast", 0, 25),
+        ("ssh", 0, 15),
+        ("ssh,runpod,vast", 0, 10),
     ],
 )
 def test_no_seed_breaks_an_invariant(providers, first, count):

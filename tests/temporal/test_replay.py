@@ -70,6 +70,6 @@ async def test_a_workflow_that_has_lost_a_step_fails_the_replay(monkeypatch):
 
 
 def test_the_histories_cover_every_step_and_name_no_machine():
-    assert set(Step) <= {line for path in RECORDED for line in outline(read(path))}
+    assert {*Step, *GROUP_STEPS} <= {line for path in RECORDED for line in outline(read(path))}
     for path in RECORDED:
         assert not re.search(r"@|\.py\b|/(root|home|tmp|work|Users)/", path.read_text()), path
