@@ -277,6 +277,8 @@ class Boot:
         """Delete the pod through its provider, or else end its processes and remove its folder."""
         with contextlib.suppress(OSError):
             print(f"podlease: ending this pod ({why})", flush=True)
+        if self.stage == "boot":  # A deletion may take a while, and no work must begin meanwhile.
+            self.error = self.error or f"it is deleting itself ({why}). Its clock may be ahead"
         if self.deletion is None:
             self.spawning.acquire()
             kill_descendants()

@@ -128,6 +128,7 @@ class Machine:
         self.rounds_run, self._pinned, self._storing = [], (0, {}), asyncio.Lock()
         self._tasks, self._active = [], set()
         self._resuming = False  # boot answers in the agent's place
+        self._error = None
         self._news, self._changed = asyncio.Event(), asyncio.Event()
 
     def now(self):
@@ -181,6 +182,8 @@ class Machine:
     async def _guard(self):
         while (left := boot.ends_at(self.disk.standing)[0] - self.now()) > 0:
             await self._nap(left)
+        if not self.disk.has_agent:
+            self._error = "it is deleting itself"
         if self._deletion is None:
             return self._exited.set()
         steps, status = boot.deletion_steps(self._deletion), None
@@ -189,9 +192,12 @@ class Machine:
             if not isinstance(step, dict):
                 await asyncio.sleep(step)
                 continue
-            status = await self._call_api(step)
-            if step in self._deletion["delete"] and self.pod.host.reaches_api:
-                self.rig.witness.not_deleted(self.pod.id, asked_at, status)
+            status = 0
+            try:
+                status = await self._call_api(step)
+            finally:  # The container may restart while the API hangs.
+                if step in self._deletion["delete"] and self.pod.host.reaches_api:
+                    self.rig.witness.not_deleted(self.pod.id, asked_at, status)
 
     async def _nap(self, seconds):
         """Until then, or until the standing changes in a way that can bring an end nearer."""
@@ -253,7 +259,7 @@ class Machine:
         match route:
             case "GET /health":
                 stage = "installing" if self._resuming else "agent" if disk.has_agent else "boot"
-                return {"stage": stage, "disk_id": disk.id, "version": PROTOCOL_VERSION}
+                return {"stage": stage, "disk_id": disk.id, "version": PROTOCOL_VERSION, "error": self._error}
             case "PUT /agent":
                 disk.has_agent = True
             case _ if self._resuming or not disk.has_agent:
