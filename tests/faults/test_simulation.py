@@ -62,6 +62,20 @@ def test_a_release_takes_in_what_a_woken_controller_learns_of_its_create():
     assert (outcome.job.status, outcome.violations) == ("completed", [])
 
 
+def test_a_pod_that_keeps_losing_its_terms_is_held_to_the_budget_while_the_bucket_hangs():
+    quirks = [Quirks(Host(keeps_disk=False), skew=-400, crashes_after=2)]
+    hang = [Incident(("terms", 3, 0), "bucket_hangs", (100,))]
+    outcome = play(Scenario({"budget": 0.0133}, Engine(3, 1.5), quirks, hang, bucket=True))
+    assert outcome.job.reason == "budget" and 0 < outcome.bill <= 0.0133
+
+
+def test_a_pod_that_has_begun_to_delete_itself_is_given_no_work():
+    quirks = [Quirks(Host(unseen_for=3), skew=400)]
+    outcome = play(Scenario({"budget": 0.0178}, Engine(2, 1.5), quirks))
+    assert (outcome.job.status, outcome.violations) == ("completed", [])
+    assert [pod.end_reason for pod in outcome.job.pods] == ["bad_host", "completed"]
+
+
 def test_a_dear_pod_that_lost_its_terms_is_held_to_the_budget_while_the_bucket_is_out():
     quirks = [Quirks(Host(cost_factor=1.5, keeps_disk=False), crashes_after=5)]
     outage = [Incident(5.4, "bucket_out", (400,))]

@@ -159,12 +159,12 @@ class JobSteps:
         if health.disk_id != session.lease.disk_id:
             if not re.fullmatch(r"[\w-]{1,64}", health.disk_id):
                 raise HostError(Reason.BAD_HOST, "The pod sent a malformed name for its disk.")
-            if await self.results.verdict() is not None:
+            if await session.prepare(self.results.verdict()) is not None:
                 raise JobError(Reason.POD_LOST, "The pod lost its disk after the work had ended.")
             restarts = []
             if session.lease.work_sent:
                 self.ledger.note("The pod restarted without its disk. Resuming from the last snapshot.")
-                await session.attend(self.results.keep_past_lost_disk(session))
+                await session.prepare(self.results.keep_past_lost_disk(session))
                 restarts = [
                     NewEvent("phase", {"name": "restart", "state": "start"}, self._now(), session.lease.id, 0)
                 ]
@@ -172,7 +172,7 @@ class JobSteps:
         elif session.lease.inputs_sent:
             return
         try:
-            await session.attend(self._load(session))
+            await session.prepare(self._load(session))
         except (DamagedError, NotFoundError) as error:
             raise JobError(Reason.STORAGE_DAMAGED, str(error)) from error
         self.ledger.record(session.lease, lambda lease: lease.mark_inputs_sent(self._now()))

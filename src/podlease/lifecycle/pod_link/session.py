@@ -87,6 +87,10 @@ class PodSession:
         """Keep the lease alive during work that may not talk to the pod for a while."""
         return await first_of(work, self._heartbeats())
 
+    async def prepare(self, work: Coroutine[Any, Any, T]) -> T:
+        """`attend`, for work that is of no use after the deadline. A bucket that hangs can't hold the pod past it."""
+        return await first_of(work, self._heartbeats(), self._until_deadline())
+
     def check_driver(self) -> None:
         self._ledger.check_driver()
 
@@ -118,6 +122,11 @@ class PodSession:
 
     async def _is_holding_results(self, silence: float) -> bool:
         return silence < self._params.hold and self.has_only_copy is not None and await self.has_only_copy()
+
+    async def _until_deadline(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(max(self.seconds_left, 1))
+            self.check_deadline()
 
     async def _heartbeats(self) -> NoReturn:
         while True:
