@@ -21,7 +21,7 @@ JOBS = {
 }
 
 
-def measure(script: str, count: int) -> tuple[float, float, float]:
+def measure(script: str, count: int) -> tuple[float, float, float, float]:
     with command_line() as cli:
         began, own, pods = time.perf_counter(), [0], [0]
         run = cli.start("run", cli.job(run=script.format(line="x" * 99, count=count)), "--out", "out")
@@ -35,20 +35,23 @@ def measure(script: str, count: int) -> tuple[float, float, float]:
             found = len(list((cli.folder / "out").iterdir()))
         else:
             [(found,)] = cli.query("SELECT sum(length(data ->> 'text')) FROM events WHERE kind = 'log'")
-        if run.process.returncode or found != count:
+        # A finished pod is kept for its log alone for only 30 s, so a log may be cut.
+        if run.process.returncode or (script == FILES and found != count):
             raise SystemExit(f"exit code {run.process.returncode}, and {found} of {count} came home")
-        return seconds, max(own) / 1e6, max(pods) / 1e6
+        return seconds, max(own) / 1e6, max(pods) / 1e6, found / count
 
 
 def main() -> None:
-    results = defaultdict[str, list[tuple[float, float, float]]](list)
+    results = defaultdict[str, list[tuple[float, float, float, float]]](list)
     for _, name in in_turns(JOBS, options(__doc__, runs=3).runs):
         results[name].append(measure(*JOBS[name]))
     rows = []
     for name in JOBS:
-        times, own, pod = zip(*results[name], strict=True)
-        rows.append((name, spread(times, "s", 1), f"{max(own):.0f} MB", f"{max(pod):.0f} MB"))
-    table(("A job with", "`podlease run`", "Its peak memory", "The pod's"), *rows)
+        times, own, pod, shares = zip(*results[name], strict=True)
+        rows.append(
+            (name, spread(times, "s", 1), f"{max(own):.0f} MB", f"{max(pod):.0f} MB", f"{min(shares):.0%}")
+        )
+    table(("A job with", "`podlease run`", "Its peak memory", "The pod's", "Came home"), *rows)
 
 
 if __name__ == "__main__":
