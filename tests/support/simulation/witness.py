@@ -18,6 +18,7 @@ LINGER_SECONDS = 30
 IDLE_GRACE_SECONDS = 20
 # A controller that has been there and unhindered for this long has no excuse for a pod that is overdue.
 RECOVERY_SECONDS = 45
+_LISTING_SECONDS = 5  # the time between two listings
 NEVER = float("inf")
 
 # Why a pod may outlive its bound, or a job its budget. docs/reference/teardown.md explains each.
@@ -27,7 +28,7 @@ NO_DISK = "the pod restarted without its disk, and no controller was there"
 REFUSED = "the API refused to delete"
 UNKNOWN = "the API answered 404 for a pod that existed"
 NO_TERMS = "a wrong clock or price, before any controller gave the pod its terms"
-STRAY = "the pod of an unanswered create, which no controller was there to find"
+STRAY = "the pod of an unanswered create, which no controller could find"
 STOPPED = "a stopped pod's disk, and no controller was there"
 UNKNOWN_PRICE = "a price above the offer, which an unanswered create kept from the controller"
 
@@ -41,7 +42,7 @@ class Witness:
         self.unanswered = {}  # when each listing or delete that is still in flight was sent
         self._finished, self._safe_round = {}, Counter()
         self._drivers, self._not_theirs = defaultdict(list), defaultdict(set)
-        self._overstayed = {}
+        self._overstayed, self._rightly_deleted = {}, set()
         self._rounds_by_digest, self._refusals, self._lapsed = {}, defaultdict(list), {}
 
     def note(self, text):
@@ -77,7 +78,10 @@ class Witness:
         self._drivers[job_id].append(process)
 
     def deletes(self, process, pod_id):
-        if pod_id in self._not_theirs[process]:
+        # A deletion that was begun rightly can't be taken back, so it may be repeated.
+        if pod_id not in self._not_theirs[process]:
+            self._rightly_deleted.add((process, pod_id))
+        elif (process, pod_id) not in self._rightly_deleted:
             self.broken("one driver", f"{process.name} deleted {pod_id} after it was superseded")
 
     def not_deleted(self, pod_id, asked_at, status):
@@ -242,10 +246,11 @@ class Witness:
     def _stray(self, machine):
         pod, leases = machine.pod, self._rig.db.leases.of_job(machine.job_id)
         unanswered = any(each.id == machine.lease_id and each.end_reason == "unanswered" for each in leases)
-        alone = self._unattended(machine.job_id, pod.created_at, pod.billed[-1][1] or NEVER)
-        return (
-            STRAY if (unanswered and alone) or pod.visible_at - pod.created_at >= LATE_POD_SECONDS else None
-        )
+        ended = pod.billed[-1][1] or NEVER
+        alone = self._unattended(machine.job_id, pod.created_at, ended)
+        gone_unseen = pod.deleted_by == "pod" and ended < pod.visible_at + _LISTING_SECONDS
+        is_late = pod.visible_at - pod.created_at >= LATE_POD_SECONDS
+        return STRAY if (unanswered and (alone or gone_unseen)) or is_late else None
 
     async def check_ending(self, job):
         """For when every fault is over, and a last sweep has run."""
