@@ -55,6 +55,13 @@ def test_a_table_gives_people_with_traits_starting_views_and_follows(tmp_path):
     assert [each["follows"] for each in people(tmp_path, agents=2)] == [[2], [1]]
 
 
+def test_a_row_of_units_or_totals_gets_a_note(tmp_path):
+    (tmp_path / "people.csv").write_text("name,age\n,-\nAnn,34\nBo,35-44\nTotal,34\n")
+    packed = pack_inputs(job(tmp_path, personas="people.csv"), tmp_path / "inputs.tar")
+    (note,) = [each for each in packed.notes if "totals" in each]
+    assert "Person 1" in note and "Total." in note and "Ann" not in note and "Bo" not in note
+
+
 def test_the_formats_of_a_batch_give_the_same_people(tmp_path):
     rows = [
         {"id": "R-7", "age": 50, "stance": -1, "follows": "R-9"},

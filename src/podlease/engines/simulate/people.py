@@ -170,9 +170,17 @@ class _Directory:
         return next(iter(found))
 
 
+def _may_be_no_person(person: Persona) -> bool:
+    has_no_age = isinstance(person.age, str) and not any(each.isalnum() for each in person.age)
+    is_blank = not (person.role or person.concern) and has_no_age
+    return is_blank or fold(person.name) in ("total", "totals", "sum", "average", "mean")
+
+
 def _notes(name: str, chosen: Sequence[Persona], total: int) -> Iterable[str]:
     if len(chosen) < total:
         yield f"{name}: `agents` takes the first {len(chosen):,} of its {total:,} people."
+    if odd := [person.name for person in chosen if _may_be_no_person(person)]:
+        yield f"{name}: every row takes part, even {some_of(odd)}. Delete a row of totals or units."
     if traits := list(dict.fromkeys(trait for person in chosen for trait in person.traits)):
         yield f"{name}: the model is told these columns as traits: {some_of(traits, 20)}."
     if count := sum(size(person.description) > _SHOWN_BYTES for person in chosen):
