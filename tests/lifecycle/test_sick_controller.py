@@ -67,6 +67,19 @@ async def test_a_job_ends_with_its_results_though_the_database_never_comes_back(
         assert rig.witness.violations == []
 
 
+@in_virtual_time
+async def test_a_cancel_keeps_what_exists_if_the_database_fails_as_the_work_is_sent():
+    async with Rig(Engine(6, 1)) as rig:
+        await rig.submit()
+        rig.at("uploads", lambda _: break_database(rig, "unreadable"))
+        running = command(rig, "run")
+        await rig.until_round(2)
+        running.interrupt()
+        job = await running.task
+        assert (job.status, rig.emulator.pods) == ("cancelled", [])
+        assert "posts.jsonl" in [each.path for each in job.artifacts]
+
+
 @pytest.mark.parametrize("how", ["unreadable", "unwritable"])
 @in_virtual_time
 async def test_what_was_done_without_the_database_is_recorded_once_when_it_is_back(how, caplog):

@@ -102,14 +102,14 @@ class Leases:
         lease_id: str,
         transition: Transition,
         events: Sequence[NewEvent] = (),
-    ) -> None:
-        """Apply a transition to the stored lease, with nobody writing in between.
+    ) -> Lease | None:
+        """Apply a transition to the stored lease, with nobody writing in between, and give the changed lease.
 
         `events` are stored in the same transaction, so they and the cursor that follows them always agree.
         """
         with self._connections.write_as_driver(job_id, epoch) as connection:
             if (row := connection.execute(_LOCK, {"lease": lease_id}).first()) is None:
-                return
+                return None
             before = Lease(*row)
             after = replace(before)
             transition(after)
@@ -117,6 +117,7 @@ class Leases:
             if changes:
                 connection.execute(_UPDATE, {"lease": lease_id, **changes})
             append_events(connection, job_id, events)
+        return after
 
     def move_to_account(self, lease_id: str, account: str) -> None:
         """Record that another key of the same account lists the lease's pod."""

@@ -71,8 +71,8 @@ class StandbyDatabase(Database):
         self._job, self._leases = job, found
         self._events += map(dict, rows)
 
-    def stand_in(self, opened: Sequence[Lease] = ()) -> None:
-        """Switch to the copy. `opened` are the driver's own leases, which may be newer than what was read."""
+    def stand_in(self, opened: Sequence[Lease] = (), given_work: Sequence[Lease] = ()) -> None:
+        """Switch to the copy. The driver names the leases that it opened or gave work, which may be unread."""
         try:
             self.remember()
         except DatabaseError:
@@ -81,6 +81,9 @@ class StandbyDatabase(Database):
         last = max((lease.number for lease in self._leases.values()), default=0)
         for number, lease in enumerate(opened, last + 1):
             self._leases.setdefault(lease.id, replace(lease, number=number))
+        for lease in given_work:
+            if not (known := self._leases[lease.id]).work_sent:
+                known.work_sent, known.disk_id = True, lease.disk_id
         copy = Database(Connections("sqlite://"), self.now)
         metadata.create_all(copy.connections.engine)
         with copy.connections.write() as connection:

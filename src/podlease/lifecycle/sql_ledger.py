@@ -26,6 +26,8 @@ class SqlLedger:
         self.epoch = epoch
         # Set by a driver that must leave the job to the next one, with its pod as it is.
         self.walking_away = False
+        # The leases whose pods this driver has recorded as given work. A standby may not have read that yet.
+        self.given_work: dict[str, Lease] = {}
         # Set while no database can say that this driver is still the job's, so that it drops no stored file.
         self.unverified = False
         # The leases that this ledger has opened, so that their pods can be deleted while the database is out.
@@ -53,7 +55,9 @@ class SqlLedger:
 
     def record(self, lease: Lease, transition: Transition, events: Sequence[NewEvent] = ()) -> None:
         """Apply a transition that only the job's driver may make to the stored lease."""
-        self._db.leases.change(self._job_id, self.fence, lease.id, transition, events)
+        changed = self._db.leases.change(self._job_id, self.fence, lease.id, transition, events)
+        if changed is not None and changed.work_sent:
+            self.given_work[lease.id] = changed
 
     def update(self, lease: Lease) -> None:
         """Record what has become known of the pod. That is true whoever learns it, so no epoch is checked."""

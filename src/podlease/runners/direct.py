@@ -128,7 +128,8 @@ class PatientSteps:
                     self._steps.ledger.note(f"Waiting to try again: {error}")
                 lasts = isinstance(error, DatabaseError) and waited >= STAND_IN_SECONDS
                 if stand_in and lasts and not self._db.standing_in:
-                    self._db.stand_in(self._steps.ledger.opened)
+                    ledger = self._steps.ledger
+                    self._db.stand_in(ledger.opened, list(ledger.given_work.values()))
                     log.warning(
                         "Carrying on without the database. The results are still saved and the pod released, "
                         "but no other pod is rented until it is back."
