@@ -66,7 +66,18 @@ def test_a_pod_that_keeps_losing_its_terms_is_held_to_the_budget_while_the_bucke
     quirks = [Quirks(Host(keeps_disk=False), skew=-400, crashes_after=2)]
     hang = [Incident(("terms", 3, 0), "bucket_hangs", (100,))]
     outcome = play(Scenario({"budget": 0.0133}, Engine(3, 1.5), quirks, hang, bucket=True))
-    assert outcome.job.reason == "budget" and 0 < outcome.bill <= 0.0133
+    assert (outcome.job.reason, outcome.violations, outcome.exceptions) == ("budget", [], set())
+    assert 0 < outcome.bill <= 0.0133
+
+
+def test_a_silent_pod_that_may_be_unable_to_delete_itself_is_given_up_when_its_lease_ends():
+    quirks, silence = (
+        [Quirks(Host(reaches_api=False))],
+        [Incident(("host", 1, 0), "partition", ("silent", 200))],
+    )
+    outcome = play(Scenario(quirks=quirks, incidents=silence))
+    assert (outcome.job.status, outcome.violations, outcome.exceptions) == ("completed", [], set())
+    assert [pod.end_reason for pod in outcome.job.pods] == ["pod_unreachable", "completed"]
 
 
 def test_a_pod_that_has_begun_to_delete_itself_is_given_no_work():

@@ -16,6 +16,7 @@ RELEASE_SECONDS = 10.0
 # A job that has been outbid this often rents on demand from then on.
 MAX_OUTBIDS = 2
 _PULL_WINDOWS = 5
+_LEAST_PATIENCE_SECONDS = 0.25
 
 
 def pull_ceiling(boot_seconds: float) -> float:
@@ -28,6 +29,15 @@ def hold_to_budget(lease: Lease, budget_left: float | None) -> None:
     if budget_left is not None and lease.price_per_hour > 0:
         seconds = (budget_left - lease.traffic_usd) / lease.price_per_hour * 3600
         lease.shorten(lease.asked_at + seconds - min(RELEASE_SECONDS, seconds / 8), "budget")
+
+
+def patience(lease: Lease, now: float, usual: float) -> float:
+    """How long a pod's deletion may wait for some other answer, so that it comes on time at the deadline.
+
+    Long after the deadline there is no hurry left, and the answer says how the pod ended.
+    """
+    left = lease.deadline - now
+    return usual if left < -RELEASE_SECONDS else min(usual, max(left, _LEAST_PATIENCE_SECONDS))
 
 
 def run_left(params: SimParams, leases: Sequence[Lease]) -> float:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from podlease.context import Context
 from podlease.db.records import JobDefinition, JobRecord
 from podlease.errors import NetworkError, PodleaseError
+from podlease.leasing.deadlines import patience
 from podlease.leasing.lease import Lease
 from podlease.lifecycle.collect import Collector
 from podlease.lifecycle.delivery import Delivery, deliver, unlisted
@@ -57,7 +58,9 @@ class Results:
     async def finished_if_quick(self) -> Result | None:
         """`finished`, for while a pod bills. A bucket that is out or hangs counts as having no manifest."""
         with contextlib.suppress(NetworkError, TimeoutError):
-            async with asyncio.timeout(_BUCKET_SECONDS):
+            lease = self._ledger.current()
+            seconds = _BUCKET_SECONDS if lease is None else patience(lease, self._now(), _BUCKET_SECONDS)
+            async with asyncio.timeout(seconds):
                 return await self.finished()
         return None
 
@@ -144,7 +147,7 @@ class Results:
     async def manifest_if_quick(self, lease: Lease) -> Manifest | None:
         """The lease's manifest if it is at hand: no deletion waits long for a bucket."""
         with contextlib.suppress(NetworkError, TimeoutError):
-            async with asyncio.timeout(_QUICK_SECONDS):
+            async with asyncio.timeout(patience(lease, self._now(), _QUICK_SECONDS)):
                 return await self._manifest(lease) if self._may_have_worked(lease) else None
         return None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
@@ -11,7 +12,7 @@ from podlease.errors import HostError, JobError, NetworkError, PodRestartedError
 from podlease.jobs.resolved import SimParams
 from podlease.jobs.tiers import MAX_CONSECUTIVE_POLL_FAILURES
 from podlease.leasing.agent_client import CALL_SECONDS, AgentClient
-from podlease.leasing.deadlines import may_have_ended_itself
+from podlease.leasing.deadlines import may_have_ended_itself, patience
 from podlease.leasing.lease import Lease
 from podlease.leasing.release import NO_ANSWER, absence_proves, pods_of
 from podlease.lifecycle.monitor import watchdogs
@@ -23,6 +24,8 @@ from podlease.shared.reasons import Reason
 from podlease.world import monotonic
 
 T = TypeVar("T")
+
+_LISTING_SECONDS = 30
 
 LEASE_EXPIRED = (
     "The pod ended itself before its results were collected. The last snapshot is kept: "
@@ -55,11 +58,12 @@ class PodSession:
         limits, now = self._params.watchdogs, self._provider.world.now
         gap = limits.unreachable / MAX_CONSECUTIVE_POLL_FAILURES
         silence, waits, backoff = 0.0, 0, pauses(0.1, gap)
+        give_up_at = self._unchecked_lease_end()
         while True:
             began = monotonic()
             try:
                 # No call may run past the deadline, which is where the budget ends.
-                async with asyncio.timeout(max(self.lease.deadline - now(), 1)):
+                async with asyncio.timeout(max(min(self.lease.deadline, give_up_at) - now(), 1)):
                     answer = await request()
                 self._heard_at = now()
                 return answer
@@ -70,7 +74,7 @@ class PodSession:
                 problem = "the pod says that it has another driver"
             await self.ask_provider()
             self.check_deadline()
-            if self.patience is not None and silence >= self.patience:
+            if now() >= give_up_at or (self.patience is not None and silence >= self.patience):
                 raise HostError(Reason.POD_UNREACHABLE, f"The pod could not be reached: {problem}.")
             verdict = watchdogs.unreachable(silence, limits)
             if verdict is not None and not await self._is_holding_results(silence):
@@ -79,7 +83,7 @@ class PodSession:
                 waits += 1
                 self._ledger.note(f"The pod has not answered for {silence:.0f} s, but still exists. Waiting.")
             pause = next(backoff)
-            await asyncio.sleep(max(0, min(pause, self.lease.deadline - now())))
+            await asyncio.sleep(max(0, min(pause, self.seconds_left, give_up_at - now())))
             # Time that this process spent suspended proves nothing about the pod.
             silence += min(monotonic() - began, pause + 2 * CALL_SECONDS)
 
@@ -103,7 +107,7 @@ class PodSession:
         """Raise if the provider says that the pod is gone. No answer proves nothing."""
         now, was_listed = self._provider.world.now(), self.lease.listed
         try:
-            async with asyncio.timeout(max(min(self.lease.deadline - now, 30), 2)):
+            async with asyncio.timeout(patience(self.lease, now, _LISTING_SECONDS)):
                 pods = pods_of(await self._provider.listing_of(self.lease).fresh(), self.lease, self._ledger)
         except (*NO_ANSWER, TimeoutError):
             return
@@ -119,6 +123,13 @@ class PodSession:
                 self.check_deadline()
             raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED.format(job_id=self.lease.job_id))
         raise HostError(Reason.POD_LOST, f"Pod {self.lease.pod_id} is {pods[0].status if pods else 'gone'}.")
+
+    def _unchecked_lease_end(self) -> float:
+        """When to give up on a silent pod that has not passed its check, and so may be unable to delete itself."""
+        if self.lease.checked:
+            return math.inf
+        heard_at = self._heard_at or self.lease.ready_at or self.lease.asked_at
+        return max(heard_at + self._params.watchdogs.lease, self._provider.world.now() + CALL_SECONDS)
 
     async def _is_holding_results(self, silence: float) -> bool:
         return silence < self._params.hold and self.has_only_copy is not None and await self.has_only_copy()
