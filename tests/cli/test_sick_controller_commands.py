@@ -37,6 +37,17 @@ def test_reap_finds_pods_by_name_when_the_database_is_damaged(cli, tmp_path):
         assert (ours.deleted_by is None, other.deleted_by is None) == (False, True)
 
 
+def test_reap_without_a_database_deletes_what_it_can_when_one_provider_cannot_be_asked(cli, tmp_path):
+    cli.home.mkdir()
+    (cli.home / "podlease.db").write_bytes(b"not a database" * 1000)
+    with serve(folder=tmp_path / "pods") as runpod:
+        cli.env |= {**runpod.env, "PODLEASE_PROVIDER": "vast,runpod"}  # Vast.ai has no key
+        ours = runpod.add_foreign_pod("fishcloud-sim-j7")
+        said = cli("reap", "--any-owner", "--yes", code=3).err
+        assert "The pods on vast were not checked" in said and f"Deleted pod {ours.id}" in said
+        assert "on vast were not checked" in cli("reap", "--any-owner", "--provider", "vast", code=2).err
+
+
 def test_a_job_outlives_its_terminal_and_exit_code_3_outlives_closed_output(cli, tmp_path):
     with serve(folder=tmp_path / "pods") as runpod:
         job = cli.job(

@@ -22,12 +22,18 @@ class ReaperByName:
     def __init__(self, settings: Settings, stack: contextlib.AsyncExitStack) -> None:
         self._settings, self._stack = settings, stack
         self._providers: dict[str, GPUProvider] = {}
+        # A sentence for each provider that `reap` could not ask.
+        self.unchecked: list[str] = []
 
     async def reap(self, provider: str | None, *, dry_run: bool) -> ReapReport:
-        for name in provider_names(provider or self._settings.provider):
-            self._providers[name] = get_provider(name, self._settings)
-            self._stack.push_async_callback(self._providers[name].aclose)
-        return await find_by_name(self._providers.values())
+        names = provider_names(provider or self._settings.provider)
+        report, self.unchecked = await find_by_name(names, self._open)
+        return report
 
     async def delete_stranger(self, pod: Stranger) -> None:
         await self._providers[pod.provider].terminate(pod.pod_id)
+
+    def _open(self, name: str) -> GPUProvider:
+        provider = self._providers[name] = get_provider(name, self._settings)
+        self._stack.push_async_callback(provider.aclose)
+        return provider

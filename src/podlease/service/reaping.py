@@ -1,6 +1,6 @@
 """What `podlease reap` does, on this machine or on a server, and with or without a database."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 
 from podlease.concurrency import all_of
@@ -58,7 +58,7 @@ def _unswept(
     failed: dict[str, PodleaseError], swept: list[str], report: ReapReport, *, dry_run: bool
 ) -> PodleaseError:
     """The error of a `reap` that left some providers out. Its type decides the exit code."""
-    lines = [f"The pods on {name} were not checked: {error}" for name, error in failed.items()]
+    lines = _unchecked(failed)
     if swept:
         others = ",".join(swept)
         done = "would be deleted" if dry_run else "were deleted"
@@ -89,15 +89,28 @@ async def delete_stranger(context: Context, provider: str, pod_id: str) -> None:
         )
 
 
-async def find_by_name(providers: Iterable[GPUProvider]) -> ReapReport:
-    """The report of a controller without a database, to which every pod that is named like its own is a stranger."""
+async def find_by_name(
+    names: list[str], provider_named: Callable[[str], GPUProvider]
+) -> tuple[ReapReport, list[str]]:
+    """The report of a controller without a database, to which every pod that is named like its own is a stranger.
+
+    Beside it is a sentence for each provider that could not be asked. If none could, that is an error.
+    """
     report = ReapReport()
-    for provider in providers:
+
+    async def look(name: str) -> None:
+        provider = provider_named(name)
         pods = (await provider.listing.fresh()).pods
-        report.strangers += _strangers(
-            provider.name, [pod for pod in pods if reaper.has_our_name(provider, pod)]
-        )
-    return report
+        report.strangers += _strangers(name, [pod for pod in pods if reaper.has_our_name(provider, pod)])
+
+    failed = await _on_each(names, look)
+    if len(failed) == len(names):
+        raise _unswept(failed, [], report, dry_run=True)
+    return report, _unchecked(failed)
+
+
+def _unchecked(failed: dict[str, PodleaseError]) -> list[str]:
+    return [f"The pods on {name} were not checked: {error}" for name, error in failed.items()]
 
 
 def _strangers(provider: str, pods: list[GPUInstance]) -> list[Stranger]:

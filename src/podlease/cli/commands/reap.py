@@ -19,7 +19,8 @@ class _Outcome:
     report: "ReapReport"
     # What became of each pod that only matches by name, if the user asked for those.
     by_name: list[dict[str, object]]
-    had_database: bool = True
+    had_database: bool
+    asked_every_provider: bool
 
 
 def reap(
@@ -70,7 +71,7 @@ async def _reap(provider: str | None, *, dry_run: bool, any_owner: bool, yes: bo
     from podlease.service.reaping import DatabaseError
     from podlease.settings import load_settings
 
-    settings, had_database = load_settings(), True
+    settings, had_database, asked_all = load_settings(), True, True
     async with contextlib.AsyncExitStack() as stack:
         reaper: Reaper | None = None
         try:
@@ -82,12 +83,14 @@ async def _reap(provider: str | None, *, dry_run: bool, any_owner: bool, yes: bo
             if not (isinstance(error, DatabaseError) or cannot_open):
                 raise
             say(f"{error}\nWithout it no lease is known, so pods can only be found by their names.")
-            reaper, had_database = await stack.enter_async_context(open_without_database(settings)), False
-            report = await reaper.reap(provider, dry_run=dry_run)
+            reaper = by_name = await stack.enter_async_context(open_without_database(settings))
+            report = await by_name.reap(provider, dry_run=dry_run)
+            had_database, asked_all = False, not by_name.unchecked
+            for line in by_name.unchecked:
+                say(line)
         offered = report.strangers if any_owner else []
-        return _Outcome(
-            report, await _offer_to_delete(reaper, offered, dry_run, yes) if offered else [], had_database
-        )
+        ends = await _offer_to_delete(reaper, offered, dry_run, yes) if offered else []
+        return _Outcome(report, ends, had_database, asked_all)
 
 
 def _exit_code(outcome: _Outcome, *, dry_run: bool, any_owner: bool) -> int:
@@ -97,9 +100,10 @@ def _exit_code(outcome: _Outcome, *, dry_run: bool, any_owner: bool) -> int:
     if outcome.had_database:
         return 0
     # Any pod that is left may be one whose lease is over.
-    if not dry_run and ends.count("deleted") < len(outcome.report.strangers):
+    all_gone = outcome.asked_every_provider and ends.count("deleted") == len(outcome.report.strangers)
+    if not dry_run and not all_gone:
         return UNCONFIRMED
-    return 0 if any_owner else FAILED
+    return 0 if any_owner and outcome.asked_every_provider else FAILED
 
 
 def _print_report(report: "ReapReport", *, dry_run: bool, any_owner: bool) -> None:
