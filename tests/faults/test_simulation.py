@@ -80,6 +80,14 @@ def test_a_silent_pod_that_may_be_unable_to_delete_itself_is_given_up_when_its_l
     assert [pod.end_reason for pod in outcome.job.pods] == ["pod_unreachable", "completed"]
 
 
+def test_a_release_that_failed_is_tried_again_after_the_job_was_slow_to_close():
+    refusals = Incident(0, "api_fails", ("delete", 500, {"seconds": 150}))
+    hang = Incident(("delete", 1, 0), "bucket_hangs", (170,))
+    outcome = play(Scenario(incidents=[refusals, hang], bucket=True))
+    assert outcome.violations == []
+    assert not any("reaper" in text for _, text in outcome.trace)
+
+
 def test_a_pod_that_has_begun_to_delete_itself_is_given_no_work():
     quirks = [Quirks(Host(unseen_for=3), skew=400)]
     outcome = play(Scenario({"budget": 0.0178}, Engine(2, 1.5), quirks))

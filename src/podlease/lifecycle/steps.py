@@ -252,6 +252,14 @@ class JobSteps:
     async def close(self, result: Result) -> None:
         await self.results.close(self._as_it_counts(result))
 
+    async def retry_releases(self) -> None:
+        """Try once more for each pod that was given up, and is not confirmed gone."""
+        for record in self._db.leases.of_job(self._id):
+            if record.state == "releasing":
+                lease = replace(record, ended_at=await self.results.latest_billed_time(record))
+                with contextlib.suppress(*NO_ANSWER):
+                    await try_release(self._providers[lease.provider], lease, self.ledger, set())
+
     def _as_it_counts(self, result: Result) -> Result:
         return endpoints.endpoint_result(self._db, self._id, result) if self._params.is_endpoint else result
 

@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 # A person is waiting for this process, so unlike a worker it does not try for ever to end the job.
 _ENDING_PATIENCE_SECONDS = 120
+_SLOW_CLOSE_SECONDS = 10
 _TAKE_PATIENCE_SECONDS = 60
 _QUIET_SECONDS = 0.75
 # A database that has failed for this long is not waited for: its standby takes its place.
@@ -92,7 +93,19 @@ class PatientSteps:
                 ledger.check_driver()
             await self._steps.close(result)
 
-        await self._retry(close_if_driver, _ENDING_PATIENCE_SECONDS)
+        began = monotonic()
+        try:
+            await self._retry(close_if_driver, _ENDING_PATIENCE_SECONDS)
+        except NetworkError:
+            await self._retry_releases()
+            raise
+        if monotonic() - began > _SLOW_CLOSE_SECONDS:
+            await self._retry_releases()
+
+    async def _retry_releases(self) -> None:
+        """No reaper runs after this process, and a provider that failed the release may be back by now."""
+        with contextlib.suppress(NetworkError):
+            await self._steps.retry_releases()
 
     async def _release(self, result: Result, *, final: bool) -> bool:
         if self._db.standing_in:
