@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import sqlite3
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 
 from podlease.pod.snapshots import scan
 from podlease.pod.snapshots import snapshots as module
+from podlease.pod.snapshots.links import link_again
 from podlease.pod.snapshots.snapshots import Snapshots, TooManyFilesError
 from podlease.pod.work.workspace import Workspace
 
@@ -66,6 +68,71 @@ def test_a_file_being_rewritten_keeps_its_last_whole_version(pod):
             file.write('{"rou')
             file.flush()
         assert pod.take(at_progress=True) == {"checkpoint/state.json": b'{"round": 1}'}
+
+
+def save(path, text, *, after=0):
+    """Write a file whose time lies clear of the snapshots before it and, by default, of those after it."""
+    path.write_text(text)
+    os.utime(path, (time.time() + after - 10,) * 2)
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_save_over_the_earlier_checkpoint_is_not_mixed_with_it(pod, is_last):
+    for name in ("model", "optimizer", "old"):
+        save(pod.checkpoint / name, "1")
+    first = pod.take()
+    (pod.checkpoint / "old").unlink()
+    for path in (pod.checkpoint / "model", pod.checkpoint / "new", pod.output / "loss"):
+        save(path, "22")
+    with (pod.checkpoint / "optimizer").open("w") as optimizer:
+        assert pod.take() == pod.take() == {**first, "output/loss": b"22"}
+        if is_last:
+            pod.snapshots.take_last(lambda: None, {optimizer.name})
+            assert pod.held() == {**first, "output/loss": b"22"}
+            assert pod.snapshots.checkpoint_lost_to.path == "checkpoint/optimizer"
+            return
+        optimizer.write("22")
+    assert set(pod.take().values()) == {b"22"} and len(pod.held()) == 4
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_file_that_a_logger_keeps_open_holds_no_checkpoint_back(pod, is_resumed):
+    if is_resumed:
+        save(pod.checkpoint / "run.wandb", "earlier")
+        pod.take()
+    with (pod.checkpoint / "run.wandb").open("w") as logger:
+        pod.take()
+        save(pod.checkpoint / "model", "1", after=20)
+        if is_resumed:
+            assert pod.take()["checkpoint/model"] == b"1"
+        pod.snapshots.take_last(lambda: None, {logger.name})
+    assert pod.held()["checkpoint/model"] == b"1" and pod.snapshots.checkpoint_lost_to is None
+
+
+def test_parts_that_are_written_once_are_kept_while_the_next_is_open(pod):
+    for number in range(3):
+        with (pod.checkpoint / f"part-{number}").open("w"):
+            assert len(pod.take()) == number
+
+
+def test_a_link_within_the_checkpoint_is_a_link_again_when_it_is_restored(pod, tmp_path):
+    (pod.checkpoint / "steps" / "2").mkdir(parents=True)
+    (pod.checkpoint / "steps" / "2" / "model").write_text("2")
+    (tmp_path / "base").write_text("outside")
+    links = {"latest": "steps/2", "steps/2/best": pod.checkpoint / "latest/model", "base": tmp_path / "base"}
+    for name, target in links.items():
+        (pod.checkpoint / name).symlink_to(target)
+    held = pod.take()
+    assert held["checkpoint/latest/best"] == b"2" and pod.take_last() == (held, {})
+    pod.space.clear_results()
+    pod.snapshots.restore(lambda: None)
+    link_again(pod.space.results)
+    assert sorted(path.name for path in pod.checkpoint.iterdir()) == ["base", "latest", "steps"]
+    assert [str((pod.checkpoint / name).readlink()) for name in ("latest", "steps/2/best")] == [
+        "steps/2",
+        "model",
+    ]
+    assert not (pod.checkpoint / "base").is_symlink()
 
 
 def test_an_open_file_of_lines_is_taken_up_to_its_last_whole_line(pod):

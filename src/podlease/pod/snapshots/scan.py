@@ -35,6 +35,8 @@ class Found:
 
     files: dict[str, Stamp] = field(default_factory=dict)
     missing: dict[str, MissingFile] = field(default_factory=dict)
+    # The links within the checkpoint folder, and where they lead, both by their paths from that folder.
+    links: dict[str, str] = field(default_factory=dict)
     # This is the first error that was the machine's own.
     disk_error: OSError | None = None
 
@@ -66,6 +68,7 @@ def scan(results: Path) -> Found:
     """The job's files. A link counts as a copy of the file or folder that it points to."""
     found, root = Found(), str(results.resolve())
     pending = deque(_Link(name, f"{root}/{name}", (root,)) for name in (CHECKPOINT, OUTPUT))
+    checkpoint = os.path.realpath(f"{root}/{CHECKPOINT}")
     # All links share one allowance, since a few of them can name more paths than a disk holds.
     allowance = MAX_FILES
     while pending:
@@ -88,6 +91,7 @@ def scan(results: Path) -> Found:
             found.files.update(inside.files)
             found.missing.update(inside.missing)
             found.disk_error = found.disk_error or inside.disk_error
+            found.links.update(link.within(checkpoint))
             pending += links
     return found
 
@@ -108,6 +112,13 @@ class _Link(NamedTuple):
         if any(map(target.is_relative_to, _KERNEL_FOLDERS)) and not target.is_relative_to(_MEMORY_FOLDER):
             return "it is a link to a device or to the kernel's files"
         return None
+
+    def within(self, checkpoint: str) -> dict[str, str]:
+        """The link's path and its target's, if both lie in this folder and no other link led here."""
+        name, target = self.name.removeprefix(f"{CHECKPOINT}/"), os.path.realpath(self.path)
+        if self.path == f"{checkpoint}/{name}" and name != self.name and target.startswith(f"{checkpoint}/"):
+            return {name: target.removeprefix(f"{checkpoint}/")}
+        return {}
 
 
 def _walk(start: _Link, found: Found) -> Iterator[_Link | None]:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from podlease.pod.snapshots.links import link_list
+from podlease.pod.snapshots.saves import OpenFiles
 from podlease.pod.snapshots.scan import Found, Stamp, open_for_writing, scan, stamp_of
 from podlease.pod.work.workspace import write_whole
 from podlease.shared.messages import CHECKPOINT, MAX_FILES, FileEntry, MissingFile, Snapshot
@@ -19,6 +21,8 @@ from podlease.shared.protocol import decode
 
 # These files only grow by lines. While one is being written, its whole lines are a whole file.
 _LINE_FILES = (".jsonl", ".ndjson", ".log", ".csv", ".tsv")
+# A database or a binary log is opened in one of these ways.
+_KEPT_OPEN = os.O_RDWR | os.O_APPEND
 _ATTEMPTS = 3
 _READ_BYTES = 2**20
 _ZEROS = bytes(_READ_BYTES)
@@ -45,6 +49,7 @@ class Snapshots:
     def __init__(self, results: Path, folder: Path) -> None:
         self._results = results.resolve()
         self._index = folder / "snapshot.json"
+        self._links = folder / "links.json"
         self.blobs = folder / "blobs"
         self.blobs.mkdir(exist_ok=True)
         self.latest = Snapshot(0, [])
@@ -52,6 +57,9 @@ class Snapshots:
             self.latest = decode(Snapshot, json.loads(self._index.read_text()))
         # These files were in the middle of a write at the last snapshot.
         self.waiting: set[str] = set()
+        # The checkpoint file for whose sake the last snapshot has the earlier checkpoint, or none.
+        self.checkpoint_lost_to: MissingFile | None = None
+        self._open = OpenFiles()
         self._known: dict[str, tuple[Stamp, FileEntry]] = {}
         self._pinned: dict[str, Snapshot] = {}
         self._safe: set[tuple[str, int]] = set()
@@ -87,10 +95,13 @@ class Snapshots:
 
     def scan(self) -> dict[str, Stamp]:
         """The stamps of the job's output and checkpoint files."""
+        return self._found().files
+
+    def _found(self) -> Found:
         found = scan(self._results)
         if found.disk_error is not None:
             raise found.disk_error
-        return found.files
+        return found
 
     def take(self, headway: Callable[[], None], *, at_progress: bool = False) -> bool:
         """Snapshot a running job. A file in the middle of a write keeps its last whole version."""
@@ -108,13 +119,13 @@ class Snapshots:
         earlier = {file.path: file.size for file in self.latest.files}
         for attempt in range(1, _ATTEMPTS + 1):
             tree = self._running_tree()
-            writing = open_for_writing()
+            writing, seen_at = open_for_writing(), time.time_ns()
             files: dict[str, FileEntry | None] = {}
             torn = False
             for name, stamp in tree.items():
                 flags, by_lines = writing.get(stamp.path), name.endswith(_LINE_FILES)
                 # A database or a binary log stays open all along, and is whole at a progress line.
-                if flags is None or (at_progress and flags & (os.O_RDWR | os.O_APPEND) and not by_lines):
+                if flags is None or (at_progress and flags & _KEPT_OPEN and not by_lines):
                     may_grow = by_lines and stamp.size >= earlier.get(name, 0)
                     files[name] = self._try_copy(name, stamp, headway, may_grow=may_grow)
                     torn = torn or files[name] is None
@@ -128,7 +139,20 @@ class Snapshots:
             if not torn or attempt == _ATTEMPTS:
                 break
         self.waiting = {name for name, entry in files.items() if entry is None or tree[name].path in writing}
+        saving = self._open.being_saved(tree, self.waiting)
+        self._open.record(self.waiting, seen_at)
+        # A save that writes over the earlier checkpoint would leave a mix of the two.
+        if any(
+            files[name] is None and not writing.get(tree[name].path, 0) & _KEPT_OPEN
+            for name in saving & earlier.keys()
+        ):
+            still_open = {name: files[name] for name in self.waiting & earlier.keys()}
+            files = self._with_earlier_checkpoint(files) | still_open
         return self._commit(files)
+
+    def _with_earlier_checkpoint(self, files: dict[str, FileEntry | None]) -> dict[str, FileEntry | None]:
+        outputs = {name: entry for name, entry in files.items() if not name.startswith(CHECKPOINT)}
+        return outputs | {file.path: file for file in self.latest.files if file.path.startswith(CHECKPOINT)}
 
     def take_last(
         self, headway: Callable[[], None], cut_short: Collection[str], seconds: float = math.inf
@@ -136,13 +160,14 @@ class Snapshots:
         """Snapshot a job that has ended, from small files to large, and say whether the time sufficed.
 
         It has all the output that can be read, and names the rest as missing. `cut_short` has the real paths
-        that were being written at the end: such a checkpoint keeps its earlier version.
+        that were being written at the end: such a checkpoint file keeps its earlier version.
         """
         self._last_is_due.set()
         with self._taking:
             ends, in_time = time.monotonic() + seconds, True
             found = scan(self._results)
-            earlier = {file.path: None for file in self.latest.files if file.path.startswith(CHECKPOINT)}
+            found.files |= link_list(found.links, self._links)
+            earlier = {file.path for file in self.latest.files if file.path.startswith(CHECKPOINT)}
             room = MAX_FILES if len(found.files) <= MAX_FILES else MAX_FILES - len(earlier)
             files: dict[str, FileEntry | None] = {}
             for name, stamp in sorted(found.files.items(), key=lambda item: item[1].size):
@@ -162,15 +187,18 @@ class Snapshots:
                     del files[name]
                     found.leave(name, "it was still changing after the job had been stopped")
             # A checkpoint is of use only as a whole, so the earlier one stands if a file of this one is lost.
-            # With no earlier one, a file that was cut short is lost too, and no checkpoint is listed.
-            if not earlier:
-                for name in [name for name in files if files[name] is None and not name.endswith(".tmp")]:
+            # A save that was cut short is lost too, if it wrote over the earlier checkpoint or was the first.
+            for name in self._open.being_saved(found.files, [name for name in files if files[name] is None]):
+                if name in earlier or not (earlier or name.endswith(".tmp")):
                     del files[name]
                     found.leave(name, "it was still being written when the job was stopped")
-            lost = any(name.startswith(CHECKPOINT) and name not in files for name in found.files)
-            if lost or (found.disk_error and CHECKPOINT in found.missing):
-                files = {name: entry for name, entry in files.items() if not name.startswith(CHECKPOINT)}
-                files.update(earlier)
+            lost = sorted(name for name in found.files if name.startswith(CHECKPOINT) and name not in files)
+            if found.disk_error and CHECKPOINT in found.missing:
+                lost.append(CHECKPOINT)
+            self.checkpoint_lost_to = None
+            if lost:
+                self.checkpoint_lost_to = found.missing.get(lost[0], MissingFile(lost[0], "it was removed"))
+                files = self._with_earlier_checkpoint(files)
             self._commit(files, _listed(found, files), always=True)
             return in_time
 
@@ -185,7 +213,9 @@ class Snapshots:
 
     def _running_tree(self) -> dict[str, Stamp]:
         """The files for a snapshot of a running job."""
-        tree = {name: stamp for name, stamp in self.scan().items() if not name.endswith(".tmp")}
+        found = self._found()
+        tree = {name: stamp for name, stamp in found.files.items() if not name.endswith(".tmp")}
+        tree |= link_list(found.links, self._links)
         if len(tree) > MAX_FILES:
             raise TooManyFilesError(
                 f"The job wrote {len(tree):,} files, and at most {MAX_FILES:,} come back."

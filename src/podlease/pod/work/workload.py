@@ -18,6 +18,7 @@ from podlease.pod.model.meter import Meter
 from podlease.pod.model.restarts import Restarts
 from podlease.pod.model.server import EndedError, ModelServer
 from podlease.pod.process import Child, stop_all
+from podlease.pod.snapshots.links import link_again
 from podlease.pod.snapshots.scan import open_for_writing
 from podlease.pod.snapshots.snapshots import Snapshots, TooManyFilesError
 from podlease.pod.snapshots.timing import SnapshotTimer
@@ -259,6 +260,7 @@ class Workload:
             await asyncio.to_thread(self.snapshots.restore, headway)
         elif order.restore is not None:
             await asyncio.to_thread(space.unpack, order.restore, space.results, headway)
+        await asyncio.to_thread(link_again, space.results)
 
     async def _run_setup(self) -> Result | None:
         """Run `setup`, and give its failure. It runs again after a restart, as the engine may need what it starts."""
@@ -357,14 +359,18 @@ class Workload:
             seconds = min(seconds, (state.deadline - self._lease.now()) / 2)  # The rest is for the way home.
             return await asyncio.to_thread(self.snapshots.take_last, headway, cut_short, seconds)
 
-        if not self._timer.armed or await take_within(_FIRST_PASS_SECONDS):
-            return
-        self._journal.add("snapshot", number=self.snapshots.latest.number, stored=False)
-        async with asyncio.TaskGroup() as group:
-            early = self._backup and group.create_task(self._backup.store_early(self._manifest(result)))
-            await take_within(math.inf)
-            if early:
-                early.cancel()
+        if self._timer.armed and not await take_within(_FIRST_PASS_SECONDS):
+            self._journal.add("snapshot", number=self.snapshots.latest.number, stored=False)
+            async with asyncio.TaskGroup() as group:
+                early = self._backup and group.create_task(self._backup.store_early(self._manifest(result)))
+                await take_within(math.inf)
+                if early:
+                    early.cancel()
+        if (lost := self.snapshots.checkpoint_lost_to) is not None:
+            self._journal.notice(
+                f"The job's last checkpoint is not kept, as it lacks {lost.path}: {lost.why}. "
+                "The checkpoint before it stands, if there was one."
+            )
 
     def _heard(self, source: Area, text: str) -> None:
         self._pulse.headway(source)
