@@ -29,12 +29,16 @@ def test_reap_finds_pods_by_name_when_the_database_is_damaged(cli, tmp_path):
     cli.home.mkdir()
     (cli.home / "podlease.db").write_bytes(b"not a database" * 1000)
     with serve(folder=tmp_path / "pods") as runpod:
-        cli.env |= {**runpod.env, "PODLEASE_PROVIDER": "runpod"}
+        cli.env |= runpod.env  # No setting names the provider.
         ours, other = runpod.add_foreign_pod("fishcloud-sim-j7"), runpod.add_foreign_pod("a notebook")
         assert "may still be billing" in cli("cancel", 7, code=3).err
         assert "--any-owner" in cli("reap", code=3).out and ours.deleted_at is None
         assert f"Deleted pod {ours.id}" in cli("reap", "--any-owner", "--yes").err
         assert (ours.deleted_by is None, other.deleted_by is None) == (False, True)
+
+        (cli.home / "podlease.db").unlink()
+        ours = runpod.add_foreign_pod("fishcloud-sim-j8")
+        assert f"Deleted pod {ours.id}" in cli("reap", "--any-owner", "--yes").err
 
 
 def test_reap_without_a_database_deletes_what_it_can_when_one_provider_cannot_be_asked(cli, tmp_path):

@@ -48,6 +48,12 @@ def account_providers() -> list[type[GPUProvider]]:
     return [provider for provider in PROVIDERS.values() if provider.variables.key is not None]
 
 
+def with_every_account(settings: Settings) -> Settings:
+    """The settings, with every provider whose key is set added to their own."""
+    keyed = [each.name for each in account_providers() if each.variables.read_key(settings) is not None]
+    return settings.model_copy(update={"provider": ",".join([settings.provider, *keyed])})
+
+
 def provider_keys(settings: Settings) -> dict[str, str | None]:
     """Each provider's key by the name of its variable, with None for one that is not set."""
     declared = [provider.variables for provider in PROVIDERS.values()]

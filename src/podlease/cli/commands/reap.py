@@ -26,7 +26,10 @@ class _Outcome:
 def reap(
     provider: Annotated[
         str | None,
-        typer.Option(metavar="P", help="Default: the settings' one, and any with a lease still open."),
+        typer.Option(
+            metavar="P",
+            help="Default: the settings' one, any with a lease still open, and with --any-owner any with a key.",
+        ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     any_owner: Annotated[
@@ -68,14 +71,17 @@ async def _reap(provider: str | None, *, dry_run: bool, any_owner: bool, yes: bo
 
     from podlease.backends import open_backend
     from podlease.backends.without_database import open_without_database
+    from podlease.providers.registry import with_every_account
     from podlease.service.reaping import DatabaseError
     from podlease.settings import load_settings
 
     settings, had_database, asked_all = load_settings(), True, True
+    # A job may have named its provider itself, and only the database remembers that.
+    widened = with_every_account(settings)
     async with contextlib.AsyncExitStack() as stack:
         reaper: Reaper | None = None
         try:
-            reaper = await stack.enter_async_context(open_backend(settings))
+            reaper = await stack.enter_async_context(open_backend(widened if any_owner else settings))
             report = await reaper.reap(provider, dry_run=dry_run)
         except (DatabaseError, InputError) as error:
             # A database that can't be opened at all, such as a later release's, is reported as bad input.
@@ -83,7 +89,7 @@ async def _reap(provider: str | None, *, dry_run: bool, any_owner: bool, yes: bo
             if not (isinstance(error, DatabaseError) or cannot_open):
                 raise
             say(f"{error}\nWithout it no lease is known, so pods can only be found by their names.")
-            reaper = by_name = await stack.enter_async_context(open_without_database(settings))
+            reaper = by_name = await stack.enter_async_context(open_without_database(widened))
             report = await by_name.reap(provider, dry_run=dry_run)
             had_database, asked_all = False, not by_name.unchecked
             for line in by_name.unchecked:
