@@ -88,6 +88,27 @@ def test_a_release_that_failed_is_tried_again_after_the_job_was_slow_to_close():
     assert not any("reaper" in text for _, text in outcome.trace)
 
 
+def test_a_pod_that_is_asked_for_after_a_long_sleep_is_not_taken_for_gone_while_it_is_too_new_to_be_listed():
+    asleep = [Incident(("write", 3, 0), "suspend", (400, None, False))]
+    outcome = play(
+        Scenario({"budget": 0.08}, quirks=[Quirks(Host(unseen_for=20), skew=-400)], incidents=asleep)
+    )
+    assert (outcome.job.reason, outcome.violations, len(outcome.machines)) == ("budget", [], 1)
+
+
+def test_no_pod_is_rented_for_the_last_seconds_of_a_budget():
+    outcome = play(Scenario({"budget": 0.0007}))
+    assert (outcome.job.reason, outcome.machines) == ("budget", [])
+
+
+@pytest.mark.parametrize(
+    ("moment", "advice"), [(("events", 1, 0), "from its start"), (("blobs", 2, 0), "--resume 1")]
+)
+def test_a_pod_that_ended_itself_is_said_to_have_left_a_snapshot_only_if_it_did(moment, advice):
+    job = play(Scenario(incidents=[Incident(moment, "kill")])).job
+    assert job.reason == "lease_expired" and advice in job.message
+
+
 def test_a_pod_that_has_begun_to_delete_itself_is_given_no_work():
     quirks = [Quirks(Host(unseen_for=3), skew=400)]
     outcome = play(Scenario({"budget": 0.0178}, Engine(2, 1.5), quirks))

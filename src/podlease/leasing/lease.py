@@ -45,7 +45,7 @@ class Lease:
     number: int = 0
     state: Literal["open", "releasing", "closed"] = "open"
 
-    # When the create's answer turned out unclear. The search for its pod counts from here.
+    # When the create's answer turned out unclear, or came late. The search for its pod counts from here.
     unclear_at: float | None = None
     pod_id: str | None = None
     # The agent's address. Some providers give it only once the pod runs.

@@ -36,6 +36,8 @@ from podlease.world import monotonic
 STOCK_POLL_SECONDS = 30.0
 # A budget that pays for less than this is not shared with a pod that may or may not exist.
 _TIGHT_BUDGET_SECONDS = 600.0
+# A shorter life could be over before a list of pods had shown the pod.
+_LEAST_POD_SECONDS = 5
 _LEAST_CREATE_SECONDS = 5.0
 _QUIET_WAIT_SECONDS = 3.0
 _MAX_UNCLEAR = 3
@@ -249,6 +251,9 @@ class Renter:
             self._open.remove(lease)
             self._ledger.discard(lease)
             raise
+        # After a slow answer, or a sleep of this machine, the pod may be far newer than its lease.
+        if self._world.now() > lease.asked_at + SEARCH_SECONDS:
+            lease.unclear_at = self._world.now()
         self._ledger.update(lease)
 
     def _mark_unclear(self, lease: Lease) -> None:
@@ -318,7 +323,7 @@ class Renter:
             traffic_usd=offer.traffic_usd,
         )
         hold_to_budget(lease, self._ledger.budget_left())
-        if lease.deadline_limit == "budget" and lease.deadline < now + 1:
+        if lease.deadline_limit == "budget" and lease.deadline < now + _LEAST_POD_SECONDS:
             raise JobError(Reason.BUDGET, "What is left of the budget can't pay for another pod.")
         return lease
 

@@ -252,7 +252,7 @@ async def _outcome(context: Context, provider: GPUProvider, job: JobRecord) -> R
     if (finished := await JobSteps(context, job.id, job.epoch, {}).results.finished()) is not None:
         return finished
     worked = any(each.work_sent for each in leases)
-    expired = Result(Reason.LEASE_EXPIRED, LEASE_EXPIRED.format(job_id=job.id) if worked else _NEVER_BEGUN)
+    expired = Result(Reason.LEASE_EXPIRED, LEASE_EXPIRED if worked else _NEVER_BEGUN)
     expired = expired if job.cancel_asked_at is None else CANCELLED
     if not leases or leases[-1].state != "open":
         given_up = bool(leases) and leases[-1].end_reason == Reason.LEASE_EXPIRED

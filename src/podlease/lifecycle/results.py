@@ -14,7 +14,7 @@ from podlease.lifecycle.delivery import Delivery, deliver, unlisted
 from podlease.lifecycle.failed_rows import judge_failed_rows
 from podlease.lifecycle.monitor.event_ingest import EventIngest
 from podlease.lifecycle.monitor.event_schemas import checked_result
-from podlease.lifecycle.pod_link.session import PodSession
+from podlease.lifecycle.pod_link.session import LEASE_EXPIRED, PodSession
 from podlease.lifecycle.pod_link.transfer import bring_home, latest_snapshot
 from podlease.lifecycle.rebuilding import owed_table, rebuild_at_close, with_built
 from podlease.lifecycle.sql_ledger import SqlLedger
@@ -28,6 +28,9 @@ _USUAL_RELEASE_SECONDS = 3
 _BUCKET_SECONDS = 5
 # The job's end waits this long for the log that a pod left in the bucket.
 _UPLOADED_LOG_SECONDS = 120
+_SNAPSHOT_KEPT = "The last snapshot is kept: continue with `podlease run FILE --resume {job_id}`."
+_NOTHING_KEPT = "No snapshot had come home, so the job must be run again from its start."
+_COST_IS_A_BOUND = "Nobody saw when the pod ended, so the cost shown may be more than was billed."
 
 
 class Results:
@@ -173,6 +176,9 @@ class Results:
         saved = await self.last_snapshot()
         await self._finish_logs()
         result, delivery, saved = await self._settle(result, saved)
+        if result.message == LEASE_EXPIRED:
+            rest = _NOTHING_KEPT if saved is None else _SNAPSHOT_KEPT.format(job_id=job.id)
+            result = replace(result, message=f"{LEASE_EXPIRED} {rest} {_COST_IS_A_BOUND}")
         if delivery.prefix is not None:
             await self._forward(delivery.prefix)
         # Results that came home without a whole snapshot still get their table.

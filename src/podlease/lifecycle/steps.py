@@ -275,7 +275,7 @@ class JobSteps:
     async def _check_may_rent(self, leases: list[Lease]) -> None:
         """Refuse a further pod where an earlier driver, or the reaper, would not have rented one."""
         if leases and leases[-1].end_reason == Reason.LEASE_EXPIRED:
-            raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED.format(job_id=self._id))
+            raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED)
         if await self.results.verdict() is not None:
             raise JobError(Reason.POD_LOST, "The pod was gone before its results had come home.")
         if len(self._swaps(leases)) > self._params.watchdogs.swaps:
@@ -360,7 +360,7 @@ class JobSteps:
         leases = self._db.leases.of_job(self._id)
         if not leases or leases[-1].state != "open":
             if leases and leases[-1].end_reason == Reason.LEASE_EXPIRED:
-                raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED.format(job_id=self._id))
+                raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED)
             raise HostError(Reason.POD_LOST, "The job's pod has been released.")
         session = PodSession(self._providers[leases[-1].provider], self.ledger, leases[-1], self._params)
         session.has_only_copy = self.results.are_only_on_pod

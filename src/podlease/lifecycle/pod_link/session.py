@@ -27,10 +27,7 @@ T = TypeVar("T")
 
 _LISTING_SECONDS = 30
 
-LEASE_EXPIRED = (
-    "The pod ended itself before its results were collected. The last snapshot is kept: "
-    "continue with `podlease run FILE --resume {job_id}`."
-)
+LEASE_EXPIRED = "The pod ended itself before its results were collected."
 
 
 class PodSession:
@@ -121,7 +118,7 @@ class PodSession:
         if may_have_ended_itself(self._params, as_heard, now, in_touch=self._heard_at is not None):
             if self._heard_at is not None and now - self._heard_at < 30:
                 self.check_deadline()
-            raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED.format(job_id=self.lease.job_id))
+            raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED)
         raise HostError(Reason.POD_LOST, f"Pod {self.lease.pod_id} is {pods[0].status if pods else 'gone'}.")
 
     def _unchecked_lease_end(self) -> float:
