@@ -109,6 +109,24 @@ def test_a_pod_that_ended_itself_is_said_to_have_left_a_snapshot_only_if_it_did(
     assert job.reason == "lease_expired" and advice in job.message
 
 
+def test_a_new_driver_deletes_a_pod_that_was_given_up_before_it_waits_for_the_bucket():
+    faults = [Incident(("delete", 1, 0), "kill", (5,)), Incident(("delete", 1, 0), "bucket_hangs", (200,))]
+    outcome = play(Scenario(quirks=[Quirks(Host(reaches_api=False))], incidents=faults, bucket=True))
+    assert (outcome.job.status, outcome.violations, outcome.exceptions) == ("completed", [], set())
+    assert outcome.job.pods[0].billed_seconds < 20
+
+
+@pytest.mark.parametrize("trouble", ["bucket_hangs", "bucket_out"])
+def test_a_pod_that_was_not_recorded_as_loaded_is_collected_from_without_the_bucket(trouble):
+    faults = [
+        Incident(("order", 1, 0), trouble, (200,)),
+        Incident(("uploads", 2, 0), "write_fails", ("refused",)),
+    ]
+    outcome = play(Scenario(engine=Engine(2, 0.5, start_up={"weights": 3}), incidents=faults, bucket=True))
+    assert (outcome.job.status, outcome.violations) == ("completed", [])
+    assert outcome.job.pods[0].billed_seconds < 40
+
+
 def test_a_pod_that_has_begun_to_delete_itself_is_given_no_work():
     quirks = [Quirks(Host(unseen_for=3), skew=400)]
     outcome = play(Scenario({"budget": 0.0178}, Engine(2, 1.5), quirks))

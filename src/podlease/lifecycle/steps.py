@@ -32,6 +32,7 @@ from podlease.lifecycle.monitor import watchdogs
 from podlease.lifecycle.monitor.event_ingest import EventIngest
 from podlease.lifecycle.monitor.slow_download import DownloadTerms
 from podlease.lifecycle.monitor.watch import Watch
+from podlease.lifecycle.pod_link.at_work import load_unless_at_work
 from podlease.lifecycle.pod_link.host_check import host_problems, host_warnings
 from podlease.lifecycle.pod_link.session import LEASE_EXPIRED, PodSession
 from podlease.lifecycle.pod_link.share import keep_share_current, send_share
@@ -74,7 +75,7 @@ class JobSteps:
         if job.result is not None:
             return job.result
         # A pod that bills can't be left alone until the bucket is back. `start` looks again.
-        is_billing = self.ledger.current() is not None
+        is_billing = any(lease.state != "closed" for lease in self._db.leases.of_job(self._id))
         result = await (self.results.finished_if_quick() if is_billing else self.results.finished())
         if result is not None:
             return result
@@ -156,6 +157,7 @@ class JobSteps:
         session = self._session()
         health = await session.call(session.agent.health)
         await session.call(lambda: session.agent.set_terms(self._terms(session)))
+        load = functools.partial(self._load, session)
         if health.disk_id != session.lease.disk_id:
             if not re.fullmatch(r"[\w-]{1,64}", health.disk_id):
                 raise HostError(Reason.BAD_HOST, "The pod sent a malformed name for its disk.")
@@ -171,8 +173,10 @@ class JobSteps:
             self.ledger.record(session.lease, lambda lease: lease.start_on_disk(health.disk_id), restarts)
         elif session.lease.inputs_sent:
             return
+        elif session.lease.work_sent:
+            load = functools.partial(load_unless_at_work, session, load)
         try:
-            await session.prepare(self._load(session))
+            await session.prepare(load())
         except (DamagedError, NotFoundError) as error:
             raise JobError(Reason.STORAGE_DAMAGED, str(error)) from error
         self.ledger.record(session.lease, lambda lease: lease.mark_inputs_sent(self._now()))
@@ -276,6 +280,9 @@ class JobSteps:
         """Refuse a further pod where an earlier driver, or the reaper, would not have rented one."""
         if leases and leases[-1].end_reason == Reason.LEASE_EXPIRED:
             raise JobError(Reason.LEASE_EXPIRED, LEASE_EXPIRED)
+        # These may still bill, so they go before anything that can wait for the bucket.
+        unconfirmed = [lease for lease in leases if lease.state != "closed" and lease.pod_id is not None]
+        are_gone = await self._release(unconfirmed, Reason.REPLACED)
         if await self.results.verdict() is not None:
             raise JobError(Reason.POD_LOST, "The pod was gone before its results had come home.")
         if len(self._swaps(leases)) > self._params.watchdogs.swaps:
@@ -284,8 +291,7 @@ class JobSteps:
             )
         if deadlines.run_left(self._params, leases) <= 0:
             raise JobError(Reason.TIMEOUT, "The job's timeout ran out on its earlier pods.")
-        unconfirmed = [lease for lease in leases if lease.state != "closed" and lease.pod_id is not None]
-        if not await self._release(unconfirmed, Reason.REPLACED):
+        if not are_gone:
             raise JobError(
                 unconfirmed[-1].end_reason or Reason.BAD_HOST, "An earlier pod may still be alive."
             )
