@@ -43,6 +43,7 @@ ITS_OWNER = {
     "GET /api/jobs/{job_id}/artifacts",
     "GET /api/jobs/{job_id}/artifacts.zip",
     "GET /api/jobs/{job_id}/artifacts/{path}",
+    "GET /api/jobs/{job_id}/inputs",
     "GET /api/jobs/{job_id}/checkpoint",
     "GET /api/jobs/{job_id}/checkpoint/{path}",
     "GET /jobs/{job_id}",

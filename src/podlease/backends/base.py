@@ -34,6 +34,9 @@ class Reaper(Protocol):
 class Backend(Reaper, Protocol):
     """What the command line and the Python API call: the service in this process, or a server's."""
 
+    # This is PODLEASE_HOME on this machine.
+    home: Path
+
     async def plan(
         self,
         job_file: JobFile,

@@ -7,6 +7,7 @@ from pathlib import Path
 from podlease.backends.base import Backend
 from podlease.backends.destination import BucketFolder, destination
 from podlease.errors import InputError, NotFoundError, PodleaseError
+from podlease.jobs.inputs.delivered import remember_delivery
 from podlease.jobs.views import Artifact, Job
 from podlease.shared.formatting import some_of
 from podlease.storage.export import Exported, export
@@ -50,7 +51,11 @@ async def _write(
 ) -> Exported:
     if not isinstance(folder, BucketFolder):
         read = functools.partial(backend.read, job.id, checkpoint=checkpoint)
-        return await export(files, read, folder, replace=replace)
+        digests = {file.path: file.sha256 for file in files}
+        remember_delivery(backend.home, folder, digests)  # This comes first, as a fetch may be interrupted.
+        exported = await export(files, read, folder, replace=replace)
+        remember_delivery(backend.home, folder, {new: digests[old] for old, new in exported.renamed.items()})
+        return exported
     try:
         return await backend.publish(job.id, folder.location, replace=replace, checkpoint=checkpoint)
     except PodleaseError as error:

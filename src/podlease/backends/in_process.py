@@ -1,7 +1,7 @@
 """Jobs that this process runs itself, with the database and storage of its settings."""
 
 import contextlib
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from datetime import date
 from pathlib import Path
 
@@ -41,7 +41,7 @@ class InProcessBackend:
     """The `Backend` without a server: it calls the service directly, as the administrator."""
 
     def __init__(self, context: Context, stack: contextlib.ExitStack) -> None:
-        self.context, self._stack = context, stack
+        self.context, self._stack, self.home = context, stack, context.settings.home
         self.service = JobService(context, ADMINISTRATOR, DirectRunner(context))
 
     async def plan(
@@ -62,7 +62,7 @@ class InProcessBackend:
                 "A detached job needs somewhere to leave its results. Set the MINIO_* settings or PODLEASE_URL, "
                 "or give the job a `hold`, for which its pod waits, and bills, until `podlease attach`."
             )
-        outs = [out, *self._earlier_outs(resume or reuse)]
+        sent = await self.service.input_names(earlier) if (earlier := resume or reuse) else []
         if out is not None and isinstance(folder := destination(out), BucketFolder):
             await self.service.check_destination(folder.location)
         job_file, home, fetched = with_local_model(job_file), self.context.settings.home, None
@@ -70,18 +70,10 @@ class InProcessBackend:
             if reads_locations(job_file):
                 scratch = scratch_in_home(home, copies)
                 fetched = await self.service.fetch_input(job_file, secrets, scratch, limit=MAX_INPUT_BYTES)
-            inputs, packed = pack_in_home(job_file, home, self._stack, outs, fetched)
+            inputs, packed = pack_in_home(job_file, home, self._stack, out, sent, fetched)
         return await self.service.plan(
             job_file, inputs, packed, secrets, provider=provider, resume=resume, changed=changed, reuse=reuse
         )
-
-    def _earlier_outs(self, job_id: int | None) -> Iterator[Path]:
-        """The folders that hold the artifacts of a job, and of the jobs that it resumed in turn."""
-        while job_id is not None:
-            job = self.service.job(job_id)
-            if job.out_dir is not None:
-                yield Path(job.out_dir)
-            job_id = job.resumed_from
 
     async def submit(self, job_file: JobFile, plan: Plan) -> int:
         job_id = await self.service.submit(plan, secrets={})

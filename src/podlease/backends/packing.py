@@ -7,6 +7,7 @@ from pathlib import Path
 
 from podlease.errors import InputError
 from podlease.jobs.file.load import JobFile
+from podlease.jobs.inputs.delivered import Delivered
 from podlease.jobs.inputs.pack import Inputs, pack_inputs
 from podlease.jobs.inputs.pinned import FetchedInput
 from podlease.jobs.inputs.sweep import pack_each
@@ -16,16 +17,21 @@ def pack_in_home(
     job_file: JobFile,
     home: Path,
     stack: contextlib.ExitStack,
-    outs: Sequence[Path | None],
+    out: Path | None,
+    sent_before: Sequence[str],
     fetched: FetchedInput | None = None,
 ) -> tuple[Inputs, Path]:
     """Give the inputs and their archive, which lies in a folder that goes when `stack` closes.
 
-    Neither `home` nor the folders for artifacts, `outs`, are packed as part of a folder that holds them.
+    Neither `home` nor the folder for artifacts, `out`, is packed as part of a folder that holds it.
+    `sent_before` names the inputs of the job that this one goes on from. No delivered file is added to those.
     """
     packed = scratch_in_home(home, stack) / "inputs.tar"
-    left_out = [home, *filter(None, outs)]
-    return pack_each(job_file, packed, lambda job, _, path: pack_inputs(job, path, left_out, fetched)), packed
+    left_out, delivered = [home, out] if out else [home], Delivered(home, sent_before)
+    inputs = pack_each(
+        job_file, packed, lambda job, _, path: pack_inputs(job, path, left_out, fetched, delivered)
+    )
+    return inputs, packed
 
 
 def scratch_in_home(home: Path, stack: contextlib.ExitStack) -> Path:

@@ -78,6 +78,7 @@ class RemoteBackend:
         self, server: Connection, settings: Settings, world: World, stack: contextlib.ExitStack
     ) -> None:
         self._server, self._settings, self._world, self._stack = server, settings, world, stack
+        self.home = settings.home
         self._just_submitted: Job | None = None
         self._uploads: dict[Path, str] = {}
 
@@ -98,7 +99,8 @@ class RemoteBackend:
         body, facts = self._body(job_file), await self._facts(provider)
         if out is not None and isinstance(folder := destination(out), BucketFolder):
             await self._about_bucket("/destinations/check", to=str(folder))
-        inputs, packed = pack_in_home(job_file, self._settings.home, self._stack, [out])
+        sent = await self._input_names(earlier) if (earlier := resume or reuse) else []
+        inputs, packed = pack_in_home(job_file, self.home, self._stack, out, sent)
         if inputs.size > facts.max_upload_bytes:
             raise InputError(
                 f"The job's files come to {binary_size(inputs.size)}; the server's limit is "
@@ -137,6 +139,12 @@ class RemoteBackend:
             suggestions=view.suggestions,
             changed=changed,
         )
+
+    async def _input_names(self, job_id: int) -> list[str]:
+        try:
+            return await self._server.get(TypeAdapter(list[str]), f"/jobs/{job_id}/inputs")
+        except NotFoundError:  # An older server has no such route. An unknown job is reported by the plan.
+            return []
 
     async def submit(self, job_file: JobFile, plan: "Plan") -> int:
         plan.require_offer()

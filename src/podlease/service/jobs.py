@@ -27,6 +27,7 @@ from podlease.lifecycle.groups.planner import Planner
 from podlease.lifecycle.groups.sweep import rebuild_members
 from podlease.lifecycle.planning.plan import Plan
 from podlease.lifecycle.planning.planner import plan_job
+from podlease.lifecycle.planning.resume import stored_digests
 from podlease.lifecycle.rebuilding import rebuild_if_owed
 from podlease.locations import publishing
 from podlease.locations.gathering import fetch_input, pin_files
@@ -266,6 +267,12 @@ class JobService:
         job = self._visible(job_id)
         await rebuild_if_owed(self._context, job)
         await rebuild_members(self._context, job)
+
+    async def input_names(self, job_id: int) -> list[str]:
+        """The names on the pod of the files that were sent with the job, or with any of its members."""
+        family = Groups(self._db).family(self._visible(job_id).id)
+        keys = {self._db.jobs.definition(each).inputs_key or self._db.jobs.get(each).key for each in family}
+        return sorted({name for key in keys for name in await stored_digests(self._context, key) or ()})
 
     async def checkpoint(self, job_id: int) -> list[Artifact]:
         """The files of the job's checkpoint folder, for `read_artifact`. There are none until it has ended."""

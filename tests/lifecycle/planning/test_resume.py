@@ -11,8 +11,10 @@ import pytest
 from support.hub import QWEN, StandInHub
 from support.market import catalog
 from support.server import TOKEN, idle_server
+from support.stored_jobs import set_columns
 
 from podlease.backends import fetching, open_backend
+from podlease.db import schema
 from podlease.db.database import Database
 from podlease.errors import InputError
 from podlease.jobs.file.load import load_job_file
@@ -139,17 +141,47 @@ async def test_a_checkpoint_is_fetched_through_a_server(settings):
         assert ((checkpoint / "step 9/weights").read_text(), list(outputs.iterdir())) == ("half", [])
 
 
-async def test_artifacts_in_the_folder_that_is_sent_are_no_change_unless_they_were_edited(backend, settings):
-    await submit(backend, out=Path())
-    await submit(backend, resume=1, out=Path())
-    db = Database.open(settings.database_url, time.time)
-    for job_id, name in ((1, "loss.csv"), (2, "later.csv")):
-        db.jobs.set_outputs(
-            job_id, [Artifact(path=name, size=1, sha256=hashlib.sha256(b"1").hexdigest())], []
-        )
-        write({name: "1"})
-    db.close()
-    await submit(backend, resume=1, out=Path())
-    write({"loss.csv": "2"})
-    with pytest.raises(InputError, match=r"its input \(loss.csv is new\)"):
-        await submit(backend, resume=1, out=Path())
+async def deliver(backend, settings, job_id, out, files, *, checkpoint=False):
+    """Store these files as the job's outputs and as its checkpoint, and fetch the one or the other."""
+    prefix, artifacts = f"jobs/{job_id}/lease/", []
+    (settings.home / prefix / "blobs").mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        digest = hashlib.sha256(text.encode()).hexdigest()
+        artifacts.append(Artifact(path=name, size=len(text), sha256=digest))
+        (settings.home / blob_key(prefix, digest)).write_text(text)
+    entries = [FileEntry(f"checkpoint/{each.path}", each.size, each.sha256) for each in artifacts]
+    (settings.home / prefix / "snapshot.json").write_text(
+        json.dumps(dataclasses.asdict(Snapshot(1, entries)))
+    )
+    with contextlib.closing(Database.open(settings.database_url, time.time)) as db:
+        db.jobs.set_outputs(job_id, [] if checkpoint else artifacts, [])
+        set_columns(db, schema.jobs, job_id, snapshot_prefix=prefix)
+    bring = fetching.fetch_checkpoint if checkpoint else fetching.fetch
+    await bring(backend, await backend.job(job_id), Path(out), replace=True)
+
+
+async def test_delivered_files_are_neither_sent_nor_a_change_unless_they_were_edited(backend, settings):
+    await submit(backend, out=Path("out"))
+    await deliver(backend, settings, 1, "out", {"plots/loss.csv": "1"})
+    await deliver(backend, settings, 1, "../elsewhere", {"plots/loss.csv": "1"})
+    await deliver(backend, settings, 1, "ck", {"weights": "2"}, checkpoint=True)
+    await submit(backend, resume=1, out=Path("out2"))
+    await deliver(backend, settings, 2, "out2", {"loss.csv": "3"})
+    await deliver(backend, settings, 2, ".", {"loss.csv": "3"})
+    for earlier in (1, 2):
+        inputs = (await backend.plan(load_job_file("job.yaml"), resume=earlier)).inputs
+        assert inputs.paths == ["job.yaml", "old.txt", "train.py"]
+        assert inputs.skipped == ["ck/", "loss.csv", "out/", "out2/"]
+    write({"ck/weights": "4", "out/mine.csv": "1"})
+    with pytest.raises(InputError, match=r"its input \(ck/weights is new, out/mine.csv is new\)"):
+        await submit(backend, resume=1)
+
+
+async def test_delivered_files_are_sent_when_they_are_input(backend, settings):
+    await submit(backend)
+    await deliver(backend, settings, 1, "data", {"rows.csv": "1"})
+    named = await backend.plan(load_job_file("job.yaml", ["files=[., data]"]), resume=1, changed=True)
+    assert "data/rows.csv" in named.inputs.paths
+    assert "data/rows.csv" in (await submit(backend)).inputs.paths
+    await deliver(backend, settings, 2, ".", {"old.txt": "written over"})
+    assert {"data/rows.csv", "old.txt"} < set((await submit(backend, resume=2)).inputs.paths)

@@ -15,6 +15,7 @@ from podlease.errors import InputError
 from podlease.jobs.file.errors import dotted
 from podlease.jobs.file.load import JobFile
 from podlease.jobs.inputs.cautions import cautions
+from podlease.jobs.inputs.delivered import Delivered
 from podlease.jobs.inputs.model_folder import ModelFolder, describe_packed, local_members
 from podlease.jobs.inputs.pinned import FetchedInput, PinnedFile, WithFetched, has_remote_input
 from podlease.jobs.inputs.selection import Selection, is_pattern, locate, select_files, unsent_file_notes
@@ -62,7 +63,11 @@ class Inputs:
 
 
 def pack_inputs(
-    job_file: JobFile, destination: Path, leave_out: Sequence[Path] = (), fetched: FetchedInput | None = None
+    job_file: JobFile,
+    destination: Path,
+    leave_out: Sequence[Path] = (),
+    fetched: FetchedInput | None = None,
+    delivered: Delivered | None = None,
 ) -> Inputs:
     """Checks and packs a job's inputs from this machine's disk. The same content gives the same digest.
 
@@ -71,7 +76,7 @@ def pack_inputs(
     model = job_file.spec.model if is_local_model(job_file.spec.model) else None
     if model is not None:  # It is not sent a second time as part of a named folder.
         leave_out = [*leave_out, job_file.folder / os.path.expanduser(model)]  # noqa: PTH111 (it never raises)
-    selection = select_files(job_file, leave_out)
+    selection = select_files(job_file, leave_out, delivered)
     members: dict[str, Member | None] = dict.fromkeys(selection.folders)
     try:
         members |= {name: Member.of_file(path) for name, path in selection.files.items()}

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from podlease.errors import InputError
 from podlease.jobs.file.load import JobFile
+from podlease.jobs.inputs.delivered import Delivered
 from podlease.jobs.inputs.ignore import Rule, is_ignored, rules_in
 from podlease.parsing.fields import nearest
 from podlease.parsing.locations import is_location
@@ -60,12 +61,14 @@ def locate(folder: Path, written: str) -> Path:
     return path
 
 
-def select_files(job_file: JobFile, leave_out: Sequence[Path] = ()) -> Selection:
+def select_files(
+    job_file: JobFile, leave_out: Sequence[Path] = (), delivered: Delivered | None = None
+) -> Selection:
     """Finds all that the job's `files` name. One error reports every path that can't be sent.
 
-    The folders of `leave_out` are skipped wherever they lie inside a named folder.
+    The folders of `leave_out` and the `delivered` files are skipped wherever they lie inside a named folder.
     """
-    walk = _Walk(job_file.folder, leave_out)
+    walk = _Walk(job_file.folder, leave_out, delivered)
     found: list[tuple[Keys, str]] = []
     named = {}
     for index, written in enumerate(job_file.spec.files):
@@ -144,8 +147,9 @@ def _name_in(top: Path, path: Path) -> str:
 class _Walk:
     """Walks the named files and folders, and builds the `Selection`."""
 
-    def __init__(self, folder: Path, leave_out: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, leave_out: Sequence[Path], delivered: Delivered | None) -> None:
         self.selection = Selection()
+        self._delivered = delivered
         self._leave_out = {os.path.realpath(os.path.expanduser(path)) for path in leave_out}  # noqa: PTH111
         self.top = _tidy(folder)
         self._sources: dict[str, Path] = {}
@@ -161,13 +165,16 @@ class _Walk:
         for parent in PurePosixPath(name).parents[:-1]:
             self._add_folder(str(parent), self.top / parent)
         if path.is_dir():
-            self._walk(path, name, [], (path.resolve(),))
+            applies = self._delivered is not None and self._delivered.applies_to(name)
+            self._walk(path, name, [], (path.resolve(),), self._delivered if applies else None)
         elif path.is_file():
             self._add_file(name, path)
         else:
             raise InputError(f"{name} is a pipe, socket or device. Only files and folders can be sent.")
 
-    def _walk(self, folder: Path, name: str, rules: list[Rule], trail: tuple[Path, ...]) -> None:
+    def _walk(
+        self, folder: Path, name: str, rules: list[Rule], trail: tuple[Path, ...], delivered: Delivered | None
+    ) -> None:
         """Adds a folder's content. `trail` is the real path of each folder on the way here, from the named one down."""
         if len(trail) > MAX_FOLDER_DEPTH:
             raise InputError(f"{name} is over {MAX_FOLDER_DEPTH} folders deep, the limit. {_TO_LEAVE_OUT}")
@@ -175,7 +182,8 @@ class _Walk:
         if name:
             self._add_folder(name, folder)
         rules = rules + rules_in(folder, base)
-        for path in sorted(folder.iterdir()):
+        paths, outputs = sorted(folder.iterdir()), set[str]()
+        for path in paths:
             inner = base + path.name
             is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises for a link into a closed folder)
             never = is_dotenv(path.name) or path.name == ".git" or inner == INPUT_FOLDER
@@ -191,11 +199,19 @@ class _Walk:
             if is_dotenv(real.name):
                 self._skip(inner, is_folder)
             elif is_folder:
-                self._walk(path, inner, rules, (*trail, real))
-            elif stat.S_ISREG(path.stat().st_mode):
-                self._add_file(inner, path)
-            else:
+                self._walk(path, inner, rules, (*trail, real), delivered)
+                if inner not in self.selection.folders:
+                    outputs.add(f"{inner}/")
+            elif not stat.S_ISREG(path.stat().st_mode):
                 self._skip(inner, is_folder)
+            elif delivered is not None and delivered.includes(inner, real):
+                outputs.add(inner)
+            else:
+                self._add_file(inner, path)
+        if outputs and len(outputs) == len(paths) and len(trail) > 1:
+            self.selection.folders.discard(name)  # It holds nothing else, so it is skipped as a whole.
+        else:
+            self.selection.skipped |= outputs
 
     def _follow(self, link: Path, name: str, trail: tuple[Path, ...]) -> Path:
         if not os.path.exists(link):  # noqa: PTH110

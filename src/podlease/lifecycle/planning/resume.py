@@ -182,8 +182,8 @@ async def _changed_files(
     names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
     names = [name for name in names if name not in for_table]
     own = [name for name in names if name.partition("/")[0] != INPUT_FOLDER]
-    delivered = _delivered(context, job, [name for name in own if name in new], old, new)
-    counted = [name for name in own if name != inputs.job_file and name not in delivered]
+    replaced = _replaced_by_outputs(context, job, [name for name in own if name in old and name in new], new)
+    counted = [name for name in own if name != inputs.job_file and name not in replaced]
     described = [_described(name, old, new) for name in counted]
     if len(own) < len(names) and not explained:
         described.insert(0, f"what `{before.params.engine}` reads")
@@ -198,23 +198,19 @@ def _changed_locations(before: JobDefinition, after: JobDefinition) -> list[str]
     return [f"what its locations hold ({some_of(described)})"] if described else []
 
 
-def _delivered(
-    context: Context, job: JobRecord, names: list[str], old: Mapping[str, str], new: Mapping[str, str]
+def _replaced_by_outputs(
+    context: Context, job: JobRecord, names: list[str], new: Mapping[str, str]
 ) -> set[str]:
-    """The names of files that are only there because `--out` lies in a folder of `files`.
+    """The inputs over which an artifact of this job, or of a later resume, was written. They are still sent.
 
-    Such a file is an unchanged artifact of this job or a later one. What an unrelated job has written over an
-    input is a change all the same.
+    What an unrelated job has written over an input is a change all the same.
     """
-    newest = job_views(context.db, limit=_LATER_JOBS, owner_id=context.only_owner) if names else []
-    later = [each for each in newest if each.id > job.id]
-    found = set()
-    for writer in [job.id, *(each.id for each in later)] if names else ():
-        view = job_view(context.db, writer)
-        written = {(artifact.path, artifact.sha256) for artifact in view.artifacts}
-        is_related = writer == job.id or view.resumed_from is not None
-        found |= {name for name in names if (name, new[name]) in written and (is_related or name not in old)}
-    return found
+    if not names:
+        return set()
+    newest = job_views(context.db, limit=_LATER_JOBS, owner_id=context.only_owner)
+    writers = [job.id, *(each.id for each in newest if each.id > job.id and each.resumed_from is not None)]
+    written = {(file.path, file.sha256) for each in writers for file in job_view(context.db, each).artifacts}
+    return {name for name in names if (name, new[name]) in written}
 
 
 def _described(name: str, old: Mapping[str, str], new: Mapping[str, str]) -> str:

@@ -148,6 +148,12 @@ async def rebuild_results(job_id: JobId, state: State, service: Jobs) -> Job:
     return await run_in_threadpool(service.job, job_id)
 
 
+@router.get("/{job_id}/inputs", responses=documented(404))
+async def list_the_inputs(job_id: JobId, service: Jobs) -> list[str]:
+    """The names on the pod of the files that were sent with the job."""
+    return await service.input_names(job_id)
+
+
 @router.get("/{job_id}/checkpoint", responses=documented(404))
 async def list_the_checkpoint(job_id: JobId, service: Jobs) -> list[Artifact]:
     """The files of the job's checkpoint folder. There are none until it has ended."""
