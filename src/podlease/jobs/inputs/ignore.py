@@ -32,12 +32,13 @@ class Rule:
 
 def rules_in(folder: Path, base: str) -> list[Rule]:
     """Reads the rules of a folder's own ignore files. `base` is the folder's name on the pod."""
-    rules = []
-    for file in (folder / name for name in IGNORE_FILES):
-        for line in read_text(file, limit=_MAX_BYTES).split("\n") if file.is_file() else ():
-            if rule := _rule(line, base):
-                rules.append(rule)
-    return rules
+    return [rule for name in IGNORE_FILES for rule in rules_of(folder / name, base)]
+
+
+def rules_of(file: Path, base: str) -> list[Rule]:
+    """Reads the rules of one ignore file, if it is there."""
+    lines = read_text(file, limit=_MAX_BYTES).split("\n") if file.is_file() else ()
+    return [rule for line in lines if (rule := _rule(line, base))]
 
 
 def is_ignored(rules: Sequence[Rule], path: str, *, is_folder: bool) -> bool:
