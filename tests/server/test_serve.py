@@ -60,7 +60,7 @@ def test_a_job_outlives_a_killed_and_a_stopped_server_on_its_one_pod(server, ren
     assert server.start().http.get("/healthz").status_code == 200
     logs.append(server.stop().err)
     assert len(rentals.pods) == 1
-    server.start()
+    server.start().started.signal(signal.SIGHUP)
     assert client.exec(job_id, ["cat", "input.txt"]) == "sent along\n"
     (cli.folder / "go").touch()
 

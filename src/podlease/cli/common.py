@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -50,6 +51,12 @@ def say(text: str) -> None:
     """Print progress or an error. A closed terminal is no reason to abandon a pod."""
     with contextlib.suppress(OSError):
         print(printable(text), file=sys.stderr, flush=True)
+
+
+def outlive_terminal() -> None:
+    """Ignore a closed terminal (SIGHUP) from here until the process ends."""
+    # Unlike SIG_IGN, a handler is not inherited by the programs that a local job runs.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def print_json(document: object) -> None:

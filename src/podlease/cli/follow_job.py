@@ -8,7 +8,16 @@ from pathlib import Path
 
 from podlease.backends import follow
 from podlease.backends.base import Backend
-from podlease.cli.common import CANCELLED, FAILED, UNCONFIRMED, exit_code_of, print_json, printable, say
+from podlease.cli.common import (
+    CANCELLED,
+    FAILED,
+    UNCONFIRMED,
+    exit_code_of,
+    outlive_terminal,
+    print_json,
+    printable,
+    say,
+)
 from podlease.cli.output import describe, streams
 from podlease.cli.output.endpoint import Announcer
 from podlease.cli.output.members import print_members
@@ -31,8 +40,7 @@ def signals_cancel(answers: Sequence[str] = _INTERRUPTS) -> Iterator[list[int]]:
 
     From here until the process ends, a closed terminal (SIGHUP) is ignored.
     """
-    # Unlike SIG_IGN, a handler is not inherited by the programs that a local job runs.
-    signal.signal(signal.SIGHUP, lambda *_: None)
+    outlive_terminal()
     loop, task, heard = asyncio.get_running_loop(), asyncio.current_task(), list[int]()
 
     def cancel(number: int) -> None:

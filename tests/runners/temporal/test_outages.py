@@ -92,6 +92,7 @@ async def test_while_temporal_is_down_a_cancel_stops_the_bill_and_a_new_job_wait
         await cluster.start(workers=1)
         await cluster.at_the_gate()
         await until(lambda: "Working" in leaving.err)
+        leaving.signal(signal.SIGHUP)  # It must still be there, to end with 0 below.
         temporal.stop()
         leaving.signal(signal.SIGTERM)
         with pytest.raises(NetworkError, match=temporal.address):

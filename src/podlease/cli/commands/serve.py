@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from podlease.cli.common import say
+from podlease.cli.common import outlive_terminal, say
 from podlease.errors import missing_extra
 
 _EXTRA = ("fastapi", "jinja2", "prometheus_client", "python_multipart", "temporalio")
@@ -20,6 +20,8 @@ def serve(
     """Serve the HTTP API and the dashboard. Without TEMPORAL_ADDRESS, also run Temporal and a worker."""
     if not all(map(find_spec, _EXTRA)):
         raise missing_extra("server", "`podlease serve`")
+
+    outlive_terminal()
 
     from podlease.settings import load_settings
 

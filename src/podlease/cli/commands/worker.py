@@ -1,11 +1,15 @@
 """`podlease worker`."""
 
+from podlease.cli.common import outlive_terminal
+
 
 def worker() -> None:
     """Run a server's jobs. Needs TEMPORAL_ADDRESS, and the server's database, bucket and keys.
 
     Ctrl-C or SIGTERM leaves the jobs under way, with their pods, to another worker.
     """
+    outlive_terminal()
+
     import asyncio
     import contextlib
     import signal
