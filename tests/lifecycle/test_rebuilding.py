@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from podlease.engines.batch.program.source import Source
 from podlease.engines.batch.reuse import write_request_keys
 from podlease.engines.simulate.program import checkpoints
 from podlease.engines.simulate.program.records import Panel, Persona, Post, Round, Setup
-from podlease.errors import InputError
+from podlease.errors import InputError, PodleaseError
 from podlease.jobs.file.load import JobFile
 from podlease.lifecycle import rebuilding
 from podlease.lifecycle.results import Results
@@ -160,6 +161,14 @@ def test_requests_that_only_the_first_release_took_do_not_stop_a_rebuild(tmp_pat
     assert (tmp_path / "keys").exists()
     write_request_keys(source, {"system": "Be brief."}, tmp_path / "keys")
     assert not (tmp_path / "keys").exists()
+
+
+async def test_an_engines_code_outlives_a_closed_terminal_and_still_hears_ctrl_c(tmp_path, monkeypatch):
+    code = f"os.kill(os.getpid(), signal.SIGHUP); sys.exit(f'same group: {{os.getpgrp() == {os.getpgrp()}}}')"
+    (tmp_path / "hung_up.py").write_text(f"import os, signal, sys; {code}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(PodleaseError, match="same group: True"):
+        await rebuilding.run_engine_code("hung_up", "batch", tmp_path)
 
 
 async def test_fetch_builds_what_there_was_no_time_for(backend, tmp_path, monkeypatch):

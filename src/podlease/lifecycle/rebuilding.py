@@ -30,6 +30,8 @@ from podlease.storage.job_files import JobFiles, SavedSnapshot, blob_key, job_pr
 # A job's end waits this long for its results. `fetch` has no limit.
 _CLOSING_SECONDS = 600
 _PASSED_ON = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "LANG", "LC_ALL")
+# A program started with this outlives a closed terminal. It stays in the process group, so Ctrl-C still ends it.
+_NO_HANGUP = ("/bin/sh", "-c", 'trap "" HUP; exec "$@"', "sh")
 
 
 async def rebuild_at_close(
@@ -209,7 +211,7 @@ async def run_engine_code(module: str, engine: str, folder: Path) -> None:
     """Run a module that works on a folder for an engine, in a process that has none of the controller's keys."""
     with (folder / "log").open("w+b") as log:
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", module, engine, str(folder)),
+            *(*_NO_HANGUP, sys.executable, "-P", "-m", module, engine, str(folder)),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,
             stderr=log,
