@@ -131,6 +131,15 @@ def test_a_running_job_can_be_followed_entered_and_cancelled_and_then_resumed(cl
     assert "count.py differs" in cli("run", "job.yaml", "--resume", 1, code=2).err
 
 
+def test_a_resumed_job_finds_the_link_in_its_checkpoint_as_a_link(cli):
+    first = "mkdir step1; echo 1 > step1/model; ln -s step1 latest; exit 1"
+    job = cli.job(
+        run=f"cd $PODLEASE_CHECKPOINT_DIR; test -L latest && test -s latest/model || {{ {first}; }}"
+    )
+    cli("run", job, code=1)
+    cli("run", job, "--resume", 1)
+
+
 def test_a_file_in_the_way_is_replaced_only_with_yes(cli):
     (cli.folder / "a").write_text("mine")
     cli.job(run="cd $PODLEASE_OUTPUT_DIR; echo new > a; echo new > b")
