@@ -49,6 +49,10 @@ def test_reap_without_a_database_deletes_what_it_can_when_one_provider_cannot_be
         ours = runpod.add_foreign_pod("fishcloud-sim-j7")
         said = cli("reap", "--any-owner", "--yes", code=3).err
         assert "The pods on vast were not checked" in said and f"Deleted pod {ours.id}" in said
+        cli.env["PODLEASE_PROVIDER"], ours = "local", runpod.add_foreign_pod("fishcloud-sim-j8")
+        assert (
+            "add `--provider runpod`" in cli("reap", "--any-owner", "--yes").err and ours.deleted_at is None
+        )
         assert "on vast were not checked" in cli("reap", "--any-owner", "--provider", "vast", code=2).err
 
 

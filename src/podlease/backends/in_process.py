@@ -63,6 +63,9 @@ class InProcessBackend:
                 "or give the job a `hold`, for which its pod waits, and bills, until `podlease attach`."
             )
         sent = await self.service.input_names(earlier) if (earlier := resume or reuse) else []
+        # Release 0.1.0 kept no names of inputs and no record of deliveries, only the folder that it wrote to.
+        old_out = self.service.job(earlier).out_dir if earlier and not sent else None
+        outs = [out, Path(old_out) if old_out else None]
         if out is not None and isinstance(folder := destination(out), BucketFolder):
             await self.service.check_destination(folder.location)
         job_file, home, fetched = with_local_model(job_file), self.context.settings.home, None
@@ -70,7 +73,7 @@ class InProcessBackend:
             if reads_locations(job_file):
                 scratch = scratch_in_home(home, copies)
                 fetched = await self.service.fetch_input(job_file, secrets, scratch, limit=MAX_INPUT_BYTES)
-            inputs, packed = pack_in_home(job_file, home, self._stack, out, sent, fetched)
+            inputs, packed = pack_in_home(job_file, home, self._stack, outs, sent, fetched)
         return await self.service.plan(
             job_file, inputs, packed, secrets, provider=provider, resume=resume, changed=changed, reuse=reuse
         )

@@ -17,17 +17,17 @@ def pack_in_home(
     job_file: JobFile,
     home: Path,
     stack: contextlib.ExitStack,
-    out: Path | None,
+    outs: Sequence[Path | None],
     sent_before: Sequence[str],
     fetched: FetchedInput | None = None,
 ) -> tuple[Inputs, Path]:
     """Give the inputs and their archive, which lies in a folder that goes when `stack` closes.
 
-    Neither `home` nor the folder for artifacts, `out`, is packed as part of a folder that holds it.
+    Neither `home` nor the folders for artifacts, `outs`, are packed as part of a folder that holds them.
     `sent_before` names the inputs of the job that this one goes on from. No delivered file is added to those.
     """
     packed = scratch_in_home(home, stack) / "inputs.tar"
-    left_out, delivered = [home, out] if out else [home], Delivered(home, sent_before)
+    left_out, delivered = [home, *filter(None, outs)], Delivered(home, sent_before)
     inputs = pack_each(
         job_file, packed, lambda job, _, path: pack_inputs(job, path, left_out, fetched, delivered)
     )

@@ -100,7 +100,7 @@ class RemoteBackend:
         if out is not None and isinstance(folder := destination(out), BucketFolder):
             await self._about_bucket("/destinations/check", to=str(folder))
         sent = await self._input_names(earlier) if (earlier := resume or reuse) else []
-        inputs, packed = pack_in_home(job_file, self.home, self._stack, out, sent)
+        inputs, packed = pack_in_home(job_file, self.home, self._stack, [out], sent)
         if inputs.size > facts.max_upload_bytes:
             raise InputError(
                 f"The job's files come to {binary_size(inputs.size)}; the server's limit is "

@@ -48,10 +48,9 @@ def account_providers() -> list[type[GPUProvider]]:
     return [provider for provider in PROVIDERS.values() if provider.variables.key is not None]
 
 
-def with_every_account(settings: Settings) -> Settings:
-    """The settings, with every provider whose key is set added to their own."""
-    keyed = [each.name for each in account_providers() if each.variables.read_key(settings) is not None]
-    return settings.model_copy(update={"provider": ",".join([settings.provider, *keyed])})
+def providers_with_keys(settings: Settings) -> list[str]:
+    """The names of the providers whose key is set."""
+    return [each.name for each in account_providers() if each.variables.read_key(settings) is not None]
 
 
 def provider_keys(settings: Settings) -> dict[str, str | None]:

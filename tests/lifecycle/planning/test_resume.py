@@ -177,6 +177,15 @@ async def test_delivered_files_are_neither_sent_nor_a_change_unless_they_were_ed
         await submit(backend, resume=1)
 
 
+async def test_a_job_of_the_first_release_is_resumed_without_its_out_folder(settings):
+    async with open_backend(settings) as backend:
+        await submit(backend, out=Path("out"))
+        backend.out_dir(await backend.job(1), Path("out"))
+        next(settings.home.glob("jobs/*/input-digests.json")).unlink()
+        write({"out/loss.csv": "1"})
+        assert "out/loss.csv" not in (await submit(backend, resume=1)).inputs.paths
+
+
 async def test_delivered_files_are_sent_when_they_are_input(backend, settings):
     await submit(backend)
     await deliver(backend, settings, 1, "data", {"rows.csv": "1"})

@@ -28,7 +28,7 @@ def reap(
         str | None,
         typer.Option(
             metavar="P",
-            help="Default: the settings' one, any with a lease still open, and with --any-owner any with a key.",
+            help="Default: the settings' one, and any with a lease still open.",
         ),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
@@ -71,13 +71,15 @@ async def _reap(provider: str | None, *, dry_run: bool, any_owner: bool, yes: bo
 
     from podlease.backends import open_backend
     from podlease.backends.without_database import open_without_database
-    from podlease.providers.registry import with_every_account
+    from podlease.providers.registry import provider_names, providers_with_keys
     from podlease.service.reaping import DatabaseError
     from podlease.settings import load_settings
 
     settings, had_database, asked_all = load_settings(), True, True
     # A job may have named its provider itself, and only the database remembers that.
-    widened = with_every_account(settings)
+    keyed, widened = providers_with_keys(settings), settings
+    if "provider" not in settings.model_fields_set:
+        widened = settings.model_copy(update={"provider": ",".join([settings.provider, *keyed])})
     async with contextlib.AsyncExitStack() as stack:
         reaper: Reaper | None = None
         try:
@@ -94,6 +96,8 @@ async def _reap(provider: str | None, *, dry_run: bool, any_owner: bool, yes: bo
             had_database, asked_all = False, not by_name.unchecked
             for line in by_name.unchecked:
                 say(line)
+            if others := ",".join(sorted({*keyed} - {*provider_names(provider or widened.provider)})):
+                say(f"The pods on {others} were not checked. To check them, add `--provider {others}`.")
         offered = report.strangers if any_owner else []
         ends = await _offer_to_delete(reaper, offered, dry_run, yes) if offered else []
         return _Outcome(report, ends, had_database, asked_all)
