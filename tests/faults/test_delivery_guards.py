@@ -5,12 +5,13 @@ from support.simulation.pods import Engine
 from support.simulation.scenario import Incident, Scenario, play
 
 from podlease.lifecycle import collect, results
-from podlease.lifecycle.pod_link import transfer
+from podlease.lifecycle.pod_link import pace, transfer
 from podlease.lifecycle.results import Results
 from podlease.pod.journal import EventIndex
 
 A_MINUTE = {"budget": 0.8 / 60}
 TOO_BIG = {"output/answer": 3000, "output/model": 900_000}
+LAST_SECONDS = Engine(1, 0.5, sizes={"output/a": 60_000}, log_events=150)
 ALONE = [Incident(("events", 1, 0), "kill")]
 
 
@@ -38,6 +39,10 @@ def log_in_line(monkeypatch):
     monkeypatch.setattr(EventIndex, "add", lambda index, *event, is_log: add(index, *event, is_log=False))
 
 
+def large_first_piece(monkeypatch):
+    monkeypatch.setattr(pace, "_FIRST_PIECE_BYTES", 128 * 2**10)
+
+
 def waiting_for_the_bucket(monkeypatch):
     monkeypatch.setattr(collect, "_LISTING_SECONDS", 1000)
     monkeypatch.setattr(results, "_LAST_TRY_SECONDS", 1000)
@@ -51,6 +56,7 @@ def waiting_for_the_bucket(monkeypatch):
         (slow(Engine(1, 1, sizes=TOO_BIG)), largest_first),
         (slow(Engine(1, 1, sizes={"output/a": 350_000, "checkpoint/b": 340_000})), by_size_alone),
         (slow(Engine(1, 1, log_events=150)), log_in_line),
+        (Scenario({"budget": 0.0031}, LAST_SECONDS, speed=12_000), large_first_piece),
         (
             slow(Engine(1, 3), bucket=True, incidents=[Incident(("events", 1, 0), "bucket_hangs", (200,))]),
             waiting_for_the_bucket,

@@ -23,7 +23,7 @@ _STOP_SECONDS = 60
 _SAVE_RETRY_SECONDS = 15
 # The link is measured for the pod's sake once it holds this much that has no copy elsewhere.
 _WORTH_MEASURING_BYTES = 2**20
-_MOST_SAMPLES = 4
+_MOST_SAMPLES = 5
 
 
 @dataclass

@@ -13,7 +13,8 @@ T = TypeVar("T")
 
 # A piece should take about this long. It is what a cut link loses, and what other requests wait behind.
 PIECE_SECONDS = 4
-_FIRST_PIECE_BYTES = 128 * 2**10
+# The first piece holds the smallest files, so it must be quick on the slowest link.
+_FIRST_PIECE_BYTES = 32 * 2**10
 _LEAST_PIECE_BYTES = 16 * 2**10
 _MOST_GROWTH = 8
 
