@@ -121,7 +121,7 @@ class Machine:
         self.params = rig.db.jobs.definition(self.job_id).params
         self.lease_id = pod.env["PODLEASE_LEASE_ID"]
         self.disk, self.disks = None, 0
-        self.up = self.working = self.ordered = self.has_terms = False
+        self.up = self.working = self.ordered = self.has_terms = self.has_served = False
         self.wanted_at = self.done_at = self.saved_at = None
         self.answered_at = self.speed = None
         self.idle_at = None  # while it waits for a person, the end of its idle time
@@ -455,6 +455,7 @@ class Machine:
         return await self._wait(debug.idle_seconds, result)
 
     async def _serve(self):
+        self.has_served = True
         await self._wait(self.disk.order.engine_config["idle"], Result(exit_code=0))
 
     async def _wait(self, idle, result):

@@ -271,6 +271,8 @@ class Play:
     def heal(self):
         self.faults.failures.clear()
         self.rig.failing_writes.clear()
+        for pod in self.rig.emulator.pods:
+            pod.host.proxy = "up"
 
 
 async def _play(scenario):

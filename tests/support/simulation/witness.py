@@ -159,7 +159,8 @@ class Witness:
         for machine in machines:
             ended, bound = machine.pod.billed[-1][1] or now, self._bound(machine)
             # A pod that was outbid can end itself only once its host has started it again.
-            back_at = machine.pod.started_at if len(machine.pod.billed) > 1 else None
+            spans = machine.pod.billed
+            back_at = max(machine.pod.started_at or 0, spans[-1][0]) if len(spans) > 1 else None
             bound = max(bound, back_at or 0)
             excuse = self._excuse(machine, ended, bound)
             excuses[machine.pod.id] = (
@@ -231,7 +232,9 @@ class Witness:
     def _stopped(self, machine):
         """A stopped pod on Vast can't delete itself, so a controller that is there must do that soon."""
         pod, vast = machine.pod, self._rig.emulator.of.get("vast")
-        stopped_at, gone_at = pod.billed[-1][1] or NEVER, pod.deleted_at or self._rig.now()
+        # No controller can know of it before a list shows it.
+        stopped_at = max(pod.billed[-1][1] or NEVER, pod.visible_at)
+        gone_at = pod.deleted_at or self._rig.now()
         if vast is None or pod not in vast.history or gone_at <= stopped_at + 2 * RECOVERY_SECONDS:
             return None
         if not self._unattended(machine.job_id, stopped_at, gone_at):
@@ -267,7 +270,7 @@ class Witness:
         if job.reason == "internal_error":
             self.broken("no crash", "the job ended as `internal_error`")
         if job.engine == "endpoint":  # It has no files, and needs no manifest.
-            if job.status == "completed" and rig.db.events.last(job_id, "waiting") is None:
+            if job.status == "completed" and not any(each.has_served for each in rig.machines):
                 self.broken("one end state", "the endpoint completed without having served")
             return
         at, reason = self._finished.get(record.key, (NEVER, None))
