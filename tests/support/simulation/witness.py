@@ -30,7 +30,7 @@ UNKNOWN = "the API answered 404 for a pod that existed"
 NO_TERMS = "a wrong clock or price, before any controller gave the pod its terms"
 STRAY = "the pod of an unanswered create, which no controller could find"
 STOPPED = "a stopped pod's disk, and no controller was there"
-UNKNOWN_PRICE = "a price above the offer, which an unanswered create kept from the controller"
+UNKNOWN_PRICE = "a price above the offer, which the create did not tell the controller"
 
 
 class Witness:
@@ -244,7 +244,11 @@ class Witness:
     def _unknown_price(self, machine):
         leases = self._rig.db.leases.named([machine.lease_id])
         unanswered = bool(leases) and leases[0].unclear_at is not None
-        return UNKNOWN_PRICE if unanswered and machine.pod.host.cost_factor > 1 else None
+        # Vast's answer names no price, so the first list is the earliest that can.
+        pod, vast = machine.pod, self._rig.emulator.of.get("vast")
+        is_brief = (pod.deleted_at or NEVER) < pod.visible_at + _LISTING_SECONDS
+        unpriced = vast is not None and pod in vast.history and is_brief
+        return UNKNOWN_PRICE if (unanswered or unpriced) and pod.host.cost_factor > 1 else None
 
     def _stray(self, machine):
         pod, leases = machine.pod, self._rig.db.leases.of_job(machine.job_id)
