@@ -6,6 +6,9 @@ import subprocess
 import sys
 
 from podlease.cli.output.streams import Outlet
+from podlease.providers.registry import providers_with_keys
+from podlease.providers.vast.key import REAL_API
+from podlease.settings import load_settings
 from podlease.testing import serve
 
 
@@ -54,6 +57,14 @@ def test_reap_without_a_database_deletes_what_it_can_when_one_provider_cannot_be
             "add `--provider runpod`" in cli("reap", "--any-owner", "--yes").err and ours.deleted_at is None
         )
         assert "on vast were not checked" in cli("reap", "--any-owner", "--provider", "vast", code=2).err
+
+
+def test_a_key_that_only_vasts_own_client_has_saved_adds_no_account_to_reap(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".vast_api_key").write_text("saved")
+    settings = load_settings().model_copy(update={"vast_url": REAL_API})  # No request is made.
+    assert providers_with_keys(settings) == []
+    assert providers_with_keys(settings.model_copy(update={"vast_api_key": "own"})) == ["vast"]
 
 
 def test_a_job_outlives_its_terminal_and_exit_code_3_outlives_closed_output(cli, tmp_path):

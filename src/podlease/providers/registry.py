@@ -49,8 +49,8 @@ def account_providers() -> list[type[GPUProvider]]:
 
 
 def providers_with_keys(settings: Settings) -> list[str]:
-    """The names of the providers whose key is set."""
-    return [each.name for each in account_providers() if each.variables.read_key(settings) is not None]
+    """The names of the providers whose key is set for podlease."""
+    return [each.name for each in account_providers() if each.is_configured(settings)]
 
 
 def provider_keys(settings: Settings) -> dict[str, str | None]:

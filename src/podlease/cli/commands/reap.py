@@ -26,10 +26,7 @@ class _Outcome:
 def reap(
     provider: Annotated[
         str | None,
-        typer.Option(
-            metavar="P",
-            help="Default: the settings' one, and any with a lease still open.",
-        ),
+        typer.Option(metavar="P", help="Default: the settings' one, and any with a lease still open."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     any_owner: Annotated[
